@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.harness import ROOT, TRACEMILL, Server, Usage, run_client
 from benchmarks.load import write_recipe
-from tracemill.server.runtime import cpu
+from tracemill.servers.launch.runtime import cpu
 
 Client = Callable[[Path, Path, Server, int], Usage]
 

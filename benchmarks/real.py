@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 
 from benchmarks.harness import TRACEMILL, Figure, run_client
 from benchmarks.load import SMOL, write_recipe
-from tracemill.connections import Connections
-from tracemill.progress import all_progress
-from tracemill.runs import current_run
-from tracemill.server.launch import free_port
-from tracemill.storage import open_storage
+from tracemill.dataset.runs.progress import all_progress
+from tracemill.dataset.runs.results import current_run
+from tracemill.dataset.storage import open_storage
+from tracemill.recipe.connections import Connections
+from tracemill.servers.launch.launcher import free_port
 
 _PROMPTS, _TOKENS, _ROUNDS = 96, 32, 2
 _SETTINGS = {

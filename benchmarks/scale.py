@@ -12,12 +12,13 @@ import pyarrow.parquet as pq
 
 from benchmarks.harness import TRACEMILL, Figure, Usage, run_client, simulated
 from benchmarks.load import write_prompts, write_recipe
-from tracemill.versions import open_version
+from tracemill.dataset.versions.manifest import open_version
 
 _INSTANT, _MOST_GIGABYTES = 1e9, 1.5
 _GENERATE_ONLY = """
 import sys
-from tracemill import pipeline, recipe
+from tracemill import recipe
+from tracemill.steps import pipeline
 pipeline.conclude = lambda run: None
 pipeline.run_recipe(recipe.load_recipe(sys.argv[1]))
 """

@@ -15,7 +15,7 @@ from benchmarks.harness import ROOT, SPEED, Figure, simulated
 from benchmarks.load import long_tailed, write_prompts, write_recipe
 from tracemill.airflow import embedded
 from tracemill.airflow.serving import serving
-from tracemill.server.launch import free_port
+from tracemill.servers.launch.launcher import free_port
 
 _CHUNKS = 21
 _PARSE = """

@@ -53,8 +53,8 @@ def new_home(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def own_home(new_home, monkeypatch):
-    from tracemill.server.host import ServerFolder
-    from tracemill.server.launch import end_server
+    from tracemill.servers.host.folder import ServerFolder
+    from tracemill.servers.launch.launcher import end_server
 
     folder = new_home()
     monkeypatch.setenv("TRACEMILL_HOME", str(folder))

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from tracemill import pulling
 from tracemill.airflow.connections import AirflowConnections
-from tracemill.custom_checks import Candidate
+from tracemill.dataset.versions import pull as pulling
+from tracemill.dataset.versions.exports import EXPORTS
+from tracemill.dataset.versions.manifest import open_version
 from tracemill.errors import UsageError, suggestion
-from tracemill.exports import EXPORTS
-from tracemill.versions import open_version
+from tracemill.model.custom_checks import Candidate
 
 __all__ = ["Candidate", "pull"]
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.airflow import COUNT, DagRun
 from tests.support.project import wait_for
-from tracemill.server.host import ServerFolder
+from tracemill.servers.host.folder import ServerFolder
 
 pytestmark = pytest.mark.slow
 

@@ -17,9 +17,9 @@ from tests.support.airflow import Airflow, DagRun
 from tests.support.project import ROOT, Project, questions, wait_for
 from tests.support.s3 import conda_program
 from tests.support.scripted import free_port
-from tracemill.server.host import ServerFolder
-from tracemill.server.launch import end_server
-from tracemill.server.processes import port_is_free
+from tracemill.servers.host.folder import ServerFolder
+from tracemill.servers.host.processes import port_is_free
+from tracemill.servers.launch.launcher import end_server
 
 pytestmark = pytest.mark.slow
 

@@ -10,8 +10,8 @@ import pytest
 from tests.support.scripted import load_tokenizer
 from tracemill.errors import FatalError
 from tracemill.model.tokenizer import AWKWARD_TEXTS
-from tracemill.server.client import Client
-from tracemill.server.replies import Absent, Fault, Refused
+from tracemill.servers.backends.faults import Absent, Fault, Refused
+from tracemill.servers.backends.sglang import Client
 
 pytestmark = pytest.mark.xdist_group("sglang")
 

@@ -12,15 +12,15 @@ import pytest
 
 from tests.support.project import ROOT, Project, cli, last_user_turn, wait_for
 from tests.support.s3 import KEY, SECRET
-from tracemill import journal
 from tracemill.airflow import embedded
+from tracemill.dataset import journal
 from tracemill.errors import FatalError, UsageError
-from tracemill.generate import generate
 from tracemill.model.families import FAMILIES
-from tracemill.server.flags import check_flags
-from tracemill.server.host import ServerFolder
-from tracemill.server.processes import port_is_free
-from tracemill.server.runtime import choose_runtime, cpu
+from tracemill.servers.host.folder import ServerFolder
+from tracemill.servers.host.processes import port_is_free
+from tracemill.servers.launch.flags import check_flags
+from tracemill.servers.launch.runtime import choose_runtime, cpu
+from tracemill.steps.generate import generate
 
 pytestmark = pytest.mark.xdist_group("sglang")
 

@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from tests.support.project import Project, cli
+from tracemill.dataset.records import Message
+from tracemill.dataset.runs.results import DATASET
 from tracemill.errors import FatalError, UsageError
 from tracemill.model import families, spec, tokenizer
-from tracemill.prepare import prepare
-from tracemill.records import Message
-from tracemill.runs import DATASET
+from tracemill.steps.prepare import prepare
 
 # stand-in: (family, how the prompt ends, whether the model writes the opener)
 CASES = {

@@ -12,12 +12,12 @@ import pytest
 from tests.support import models
 from tests.support.project import Project
 from tests.support.templates import real_templates
-from tracemill.checks import Reading, find_faults
+from tracemill.dataset.records import Message, ToolCall
 from tracemill.errors import UsageError
 from tracemill.model.chat import Chat
+from tracemill.model.checks import Reading, find_faults
 from tracemill.model.spec import describe_model
 from tracemill.model.template import Unrenderable
-from tracemill.records import Message, ToolCall
 
 OPENED, WRITTEN = "Hm\n</think>\n\nYes", "<think>\nHm\n</think>\n\nYes"
 COHERE = "Hm<|END_THINKING|><|START_{0}|>Yes<|END_{0}|>"

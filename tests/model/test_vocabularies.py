@@ -12,12 +12,12 @@ import splintr
 
 from tests.support import vocabularies
 from tests.support.project import Project, cli
-from tracemill.checks import Reading, find_faults
+from tracemill.dataset.records import Message, ToolCall, openai_message
 from tracemill.model import files
 from tracemill.model.chat import Chat
+from tracemill.model.checks import Reading, find_faults
 from tracemill.model.spec import describe_model
 from tracemill.model.tokenizer import AWKWARD_TEXTS
-from tracemill.records import Message, ToolCall, openai_message
 
 pytestmark = pytest.mark.xdist_group("vocabularies")
 

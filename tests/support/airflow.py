@@ -5,7 +5,7 @@ import uuid
 import requests
 
 from tests.support.project import questions, wait_for
-from tracemill.server.host import ServerFolder
+from tracemill.servers.host.folder import ServerFolder
 
 COUNT = 12
 

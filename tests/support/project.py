@@ -11,14 +11,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 
-from tracemill.pipeline import run_recipe
-from tracemill.plan import plan
-from tracemill.prepare import prepare
+from tracemill.dataset.storage import open_storage
+from tracemill.dataset.versions.manifest import open_version
+from tracemill.dataset.versions.verify import verify
 from tracemill.recipe import load_recipe
-from tracemill.stage import stage
-from tracemill.storage import open_storage
-from tracemill.verify import verify
-from tracemill.versions import open_version
+from tracemill.steps.pipeline import run_recipe
+from tracemill.steps.plan import plan
+from tracemill.steps.prepare import prepare
+from tracemill.steps.stage import stage
 
 ROOT = Path(__file__).parents[2]
 TRACEMILL = str(Path(sys.executable).with_name("tracemill"))

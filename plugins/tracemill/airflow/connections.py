@@ -7,8 +7,8 @@ import re
 from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlsplit
 
-from tracemill.connections import Connections, Login, suited_to_its_store
 from tracemill.errors import UsageError
+from tracemill.recipe.connections import Connections, Login, suited_to_its_store
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

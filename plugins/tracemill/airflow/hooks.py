@@ -11,7 +11,7 @@ from tracemill.airflow.connections import AirflowConnections
 from tracemill.errors import TracemillError
 
 if TYPE_CHECKING:
-    from tracemill.server.client import ServerInfo
+    from tracemill.servers.backends.sglang import ServerInfo
 
 
 class SGLangHook(BaseHook):
@@ -28,9 +28,9 @@ class SGLangHook(BaseHook):
 
     def describe(self) -> dict[str, ServerInfo]:
         """What each server says of itself, by URL. Raises TracemillError unless all are healthy."""
-        from tracemill.server.client import Client
-        from tracemill.server.replies import Busy, Fault
-        from tracemill.sessions import connection_servers
+        from tracemill.servers.backends.faults import Busy, Fault
+        from tracemill.servers.backends.sglang import Client
+        from tracemill.servers.sessions import connection_servers
 
         urls, key = connection_servers(AirflowConnections(), self.sglang_conn_id)
 

@@ -16,7 +16,7 @@ from tracemill.recipe import load_recipe
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from tracemill.runs import Run, RunRef
+    from tracemill.dataset.runs.results import Run, RunRef
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class _Step(BaseOperator):
         return ref
 
     def _run(self, context: Context) -> Run:
-        from tracemill.runs import Run
+        from tracemill.dataset.runs.results import Run
 
         return Run.open(self._ref(context), AirflowConnections())
 
@@ -91,7 +91,7 @@ class StageOperator(_Step):
         self.source = source
 
     def _step(self, context: Context) -> None:
-        from tracemill.stage import stage
+        from tracemill.steps.stage import stage
 
         stage(self._run(context), self.source)
 
@@ -100,14 +100,14 @@ class PlanOperator(_Step):
     """Returns the chunks, each as its index and label."""
 
     def _step(self, context: Context) -> list[dict[str, Any]]:
-        from tracemill.plan import plan
+        from tracemill.steps.plan import plan
 
         return [{"index": chunk.index, "label": chunk.label} for chunk in plan(self._run(context)).chunks]
 
 
 class StartServerOperator(_Step):
     def _step(self, context: Context) -> None:
-        from tracemill.serve import start_server
+        from tracemill.steps.serve import start_server
 
         start_server(self._run(context), self._stop)
 
@@ -118,28 +118,28 @@ class GenerateOperator(_Step):
         self.chunk = chunk
 
     def _step(self, context: Context) -> None:
-        from tracemill.generate import generate
+        from tracemill.steps.generate import generate
 
         generate(self._run(context), self.chunk["index"], self._stop)
 
 
 class StopServerOperator(_Step):
     def _step(self, context: Context) -> None:
-        from tracemill.serve import stop_server
+        from tracemill.steps.serve import stop_server
 
         stop_server(self._ref(context)["uri"])
 
 
 class ValidateOperator(_Step):
     def _step(self, context: Context) -> None:
-        from tracemill.validate import validate
+        from tracemill.steps.validate import validate
 
         validate(self._run(context))
 
 
 class PublishOperator(_Step):
     def _step(self, context: Context) -> None:
-        from tracemill.publish import publish
+        from tracemill.steps.publish import publish
 
         publish(self._run(context))
 
@@ -157,14 +157,14 @@ class FinishOperator(_Step):
         self.outlets = [*self.outlets, self.ALIAS]
 
     def _step(self, context: Context) -> dict[str, str]:
-        from tracemill.finish import announcement, finish
-        from tracemill.serve import stop_server
+        from tracemill.steps.finish import announcement, finish
+        from tracemill.steps.serve import stop_server
 
         # Clearing only failed tasks reruns a chunk without its teardown.
         stop_server(self._ref(context)["uri"])
         run = self._run(context)
         if self.publish_if_skipped and self._publish_stays_skipped(context):
-            from tracemill.pipeline import conclude
+            from tracemill.steps.pipeline import conclude
 
             conclude(run)
         outcome = finish(run)
@@ -191,7 +191,7 @@ class PruneOperator(_Step):
         self.recipe = recipe
 
     def _step(self, context: Context) -> None:
-        from tracemill.prune import prune
+        from tracemill.dataset.prune import prune
 
         params = context["params"]
         apply, generations = not params.get("dry_run"), bool(params.get("generations"))

@@ -15,7 +15,7 @@ import psutil
 from tracemill import home
 from tracemill.airflow.embedded import environment, migrate
 from tracemill.errors import FatalError
-from tracemill.server.processes import describe, listeners, port_is_free
+from tracemill.servers.host.processes import describe, listeners, port_is_free
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from sqlalchemy import select
 
 from tracemill.airflow.connections import AirflowConnections
 from tracemill.airflow.operators import FAILURE_KEY, RUN_KEY
+from tracemill.dataset.pages import render_notice, render_report
+from tracemill.dataset.runs.results import Run, RunRef
 from tracemill.errors import TracemillError
-from tracemill.report import render_notice, render_report
-from tracemill.runs import Run, RunRef
 
 app = FastAPI(openapi_url=None)
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 from airflow.sdk import Context, conf
 
 from tracemill.airflow.connections import AirflowConnections
+from tracemill.dataset.runs.results import Run, RunRef
 from tracemill.errors import FatalError, UsageError
-from tracemill.prepare import prepare
 from tracemill.recipe import load_recipe
 from tracemill.recipe.form import Form, apply_form
-from tracemill.runs import Run, RunRef
+from tracemill.steps.prepare import prepare
 
 _ONE_HOST = ("LocalExecutor", "SequentialExecutor")
 

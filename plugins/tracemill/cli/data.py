@@ -12,8 +12,8 @@ from tracemill.cli.terminal import passage, say, table
 from tracemill.errors import FatalError
 
 if TYPE_CHECKING:
-    from tracemill.storage import Storage
-    from tracemill.versions import Manifest
+    from tracemill.dataset.storage import Storage
+    from tracemill.dataset.versions.manifest import Manifest
 
 Uri = Annotated[str, typer.Argument(help="A data set (<output.uri>/<name>) or one of its versions.")]
 Connection = Annotated[str | None, typer.Option(help="An Airflow AWS connection, in place of the AWS environment.")]
@@ -26,7 +26,7 @@ def show(
     connection: Connection = None,
 ) -> None:
     """Summary and sample rows of a data set or version."""
-    from tracemill.versions import open_version
+    from tracemill.dataset.versions.manifest import open_version
 
     folder, manifest = open_version(uri, connection, AirflowConnections())
     _summary(manifest)
@@ -37,8 +37,8 @@ def show(
 
 def verify(uri: Uri, connection: Connection = None) -> None:
     """Check a version's checksums, counts and rows against its manifest."""
-    from tracemill.verify import verify
-    from tracemill.versions import open_version
+    from tracemill.dataset.versions.manifest import open_version
+    from tracemill.dataset.versions.verify import verify
 
     folder, manifest = open_version(uri, connection, AirflowConnections())
     if problems := verify(folder, manifest):
@@ -80,7 +80,7 @@ def prune(
     ] = False,
 ) -> None:
     """Remove old versions and scratch files. A dry run, unless --apply is given."""
-    from tracemill.prune import prune
+    from tracemill.dataset.prune import prune
     from tracemill.recipe import load_recipe
 
     say(prune(load_recipe(recipe), AirflowConnections(), apply, generations, keep))
@@ -92,7 +92,7 @@ def audit(
     closer: Annotated[str, typer.Option("--close", help="The marker that closes it.")] = "</think>",
 ) -> None:
     """Find lost reasoning in a data set that another tool made. Exits with 1 if there is any."""
-    from tracemill.audit import FINDINGS, audit
+    from tracemill.sources.audit import FINDINGS, audit
 
     result = audit(file, opener or "<think>", closer or "</think>")
     say(f"{result.sound:,} of {result.rows:,} rows are sound.", "bold")

@@ -16,7 +16,7 @@ from tracemill.cli.terminal import passage, plain, say, table
 from tracemill.errors import FatalError, UsageError
 
 if TYPE_CHECKING:
-    from tracemill.runs import Run, Staged
+    from tracemill.dataset.runs.results import Run, Staged
 
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file.")]
 
@@ -35,9 +35,9 @@ def run(
 
     loaded = load_recipe(recipe)
 
-    from tracemill.pipeline import run_recipe
-    from tracemill.runs import Projection
-    from tracemill.storage import documents, open_storage
+    from tracemill.dataset.runs.results import Projection
+    from tracemill.dataset.storage import documents, open_storage
+    from tracemill.steps.pipeline import run_recipe
 
     outcome = run_recipe(loaded, AirflowConnections(), scheduled, trial)
     data.show(f"{loaded.uri}/{outcome.folder}", rows=0, connection=loaded.output.connection)
@@ -57,9 +57,9 @@ def run(
 
 def finish(recipe: RecipeFile) -> None:
     """End the current run early: let its requests end, free the GPUs, and publish what is finished."""
-    from tracemill.budget import close_run
-    from tracemill.pipeline import finish_early
-    from tracemill.runs import Outcome, Plan
+    from tracemill.dataset.runs.closing import close_run
+    from tracemill.dataset.runs.results import Outcome, Plan
+    from tracemill.steps.pipeline import finish_early
 
     run = _current_run(recipe)
     if run is None:
@@ -75,9 +75,9 @@ def finish(recipe: RecipeFile) -> None:
 
 
 def _current_run(recipe: Path) -> Run | None:
+    from tracemill.dataset.runs.results import current_run
+    from tracemill.dataset.storage import open_storage
     from tracemill.recipe import load_recipe
-    from tracemill.runs import current_run
-    from tracemill.storage import open_storage
 
     loaded, connections = load_recipe(recipe), AirflowConnections()
     return current_run(open_storage(loaded.uri, loaded.output.connection, connections), connections)
@@ -85,12 +85,12 @@ def _current_run(recipe: Path) -> Run | None:
 
 def check(recipe: RecipeFile) -> None:
     """Dry run: sources, a rendered prompt, the launch command and the work left. Needs no GPU, writes nothing."""
-    from tracemill.plan import plan
-    from tracemill.prepare import prepare
     from tracemill.recipe import load_recipe
-    from tracemill.server.fit import assess
-    from tracemill.sessions import Servers, clamped
-    from tracemill.stage import stage
+    from tracemill.servers.launch.fit import assess
+    from tracemill.servers.sessions import Servers, clamped
+    from tracemill.steps.plan import plan
+    from tracemill.steps.prepare import prepare
+    from tracemill.steps.stage import stage
 
     run = prepare(load_recipe(recipe), connections=AirflowConnections(), dry=True)
     staged = [stage(run, source.label) for source in run.recipe.sources]
@@ -140,8 +140,8 @@ def _show_reading(run: Run, staged: Staged) -> None:
 
 def status(recipe: RecipeFile) -> None:
     """Progress of the current run, from storage."""
-    from tracemill.progress import duration
-    from tracemill.report.view import Standing, build_view
+    from tracemill.dataset.pages.view import Standing, build_view
+    from tracemill.dataset.runs.progress import duration
 
     def line(part: Standing) -> str:
         left = f", about {duration(part.seconds_left)} left" if part.seconds_left else ""
@@ -174,10 +174,10 @@ def discard(
     recipe: Annotated[Path | None, typer.Option(help="Needed on a host that did not open the session.")] = None,
 ) -> None:
     """Retire what a bad server session produced, so that the next run generates it again."""
-    from tracemill import journal
+    from tracemill.dataset import journal
+    from tracemill.dataset.storage import open_storage
     from tracemill.recipe import load_recipe
-    from tracemill.sessions import session_ids, where_session_was
-    from tracemill.storage import open_storage
+    from tracemill.servers.sessions import session_ids, where_session_was
 
     if recipe:
         loaded = load_recipe(recipe)

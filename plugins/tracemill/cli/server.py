@@ -14,7 +14,7 @@ from tracemill.cli.terminal import say
 from tracemill.errors import FatalError, UsageError
 
 if TYPE_CHECKING:
-    from tracemill.server.host import ServerFolder, State
+    from tracemill.servers.host.folder import ServerFolder, State
 
 app = typer.Typer(help="Start, inspect and stop this host's SGLang servers.", no_args_is_help=True)
 
@@ -26,10 +26,10 @@ _BY_HAND = "`tracemill server start`"
 @app.command()
 def start(recipe: RecipeFile) -> None:
     """Launch the recipe's server, preflight it, and leave it up until `server stop`. Runs adopt it."""
-    from tracemill.prepare import prepare
     from tracemill.recipe import load_recipe
-    from tracemill.serve import check_servers, stop_server
-    from tracemill.sessions import Servers
+    from tracemill.servers.sessions import Servers
+    from tracemill.steps.prepare import prepare
+    from tracemill.steps.serve import check_servers, stop_server
 
     loaded = load_recipe(recipe)
     if loaded.server.launch is None:
@@ -74,8 +74,8 @@ def stop(
     force: Annotated[bool, typer.Option("--force", help="Stop it even while chunks are using it.")] = False,
 ) -> None:
     """Stop the servers, and make sure that their processes are gone and their ports free."""
-    from tracemill.server.host import host_lock
-    from tracemill.server.launch import end_server
+    from tracemill.servers.host.folder import host_lock
+    from tracemill.servers.launch.launcher import end_server
 
     with host_lock():
         servers = _servers(recipe)
@@ -92,7 +92,7 @@ def stop(
 
 def _servers(recipe: Path | None) -> list[tuple[ServerFolder, State]]:
     from tracemill.recipe import load_recipe
-    from tracemill.server.host import ServerFolder
+    from tracemill.servers.host.folder import ServerFolder
 
     model = load_recipe(recipe).model.path if recipe else None
     found = ((folder, folder.state()) for folder in ServerFolder.launched())

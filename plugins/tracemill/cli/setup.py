@@ -18,7 +18,7 @@ def init(project: Annotated[Path, typer.Argument(help="An Airflow project, or it
 
     dags, starter = (
         project if project.absolute().name == "dags" else project / "dags",
-        Path(__file__).parents[1] / "starter",
+        Path(__file__).with_name("starter"),
     )
     for original, copy in (
         (shipped_dags() / "tracemill_dags.py", dags / "tracemill_dags.py"),
@@ -36,8 +36,8 @@ def demo(name: Annotated[str, typer.Argument(help="A shipped recipe, such as smo
     """A shipped recipe, through embedded Airflow and real SGLang. The default one runs on the CPU in minutes."""
     from tracemill.airflow import embedded
     from tracemill.recipe import load_recipe
-    from tracemill.serve import stop_server
-    from tracemill.server.runtime import cpu
+    from tracemill.servers.launch.runtime import cpu
+    from tracemill.steps.serve import stop_server
 
     shipped = {path.stem: path for path in embedded.shipped_dags().glob("recipes/*.yaml")}
     if name not in shipped:
@@ -62,7 +62,7 @@ def up(
     from tracemill.airflow import embedded
     from tracemill.airflow.serving import serving
     from tracemill.recipe import load_recipe
-    from tracemill.serve import stop_server
+    from tracemill.steps.serve import stop_server
 
     folder = (dags or embedded.shipped_dags()).absolute()
     with suppress(KeyboardInterrupt), serving(folder, port) as (password, check_parts):

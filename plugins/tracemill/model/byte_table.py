@@ -5,8 +5,8 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from tracemill.dataset.records import Ids
 from tracemill.model.tokenizer import AWKWARD_TEXTS, decode, encode
-from tracemill.records import Ids
 
 # A byte-level vocabulary writes each printable byte as itself, and the others as the letters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

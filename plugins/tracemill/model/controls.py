@@ -7,8 +7,8 @@ from typing import Any
 
 import tiktoken
 
+from tracemill.dataset.records import Message, Tools
 from tracemill.model.template import Arguments, Shaped, Template, Unrenderable
-from tracemill.records import Message, Tools
 
 _BREAK = "\ufdd0"  # a noncharacter, which Unicode keeps for a program's own use
 

@@ -12,9 +12,9 @@ from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
+from tracemill.dataset.records import Message, ToolCall, Tools, call_id, openai_message
 from tracemill.model.families import Family
 from tracemill.model.template import Arguments, Shaped, Template, Unrenderable
-from tracemill.records import Message, ToolCall, Tools, call_id, openai_message
 
 # For a template that asks for calls in this form, and then leaves them out of the history.
 _INLINE_CALLS = r"""{%- set with_calls = namespace(messages=[]) -%}

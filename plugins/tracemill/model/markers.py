@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from tracemill.dataset.records import call_id
 from tracemill.model.template import QUESTION, Arguments, Template, Unrenderable
-from tracemill.records import call_id
 
 Pair = tuple[str, str]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from tracemill.dataset.records import digest
 from tracemill.errors import UsageError
 from tracemill.model import families, files
 from tracemill.model.families import Family, Keyed
@@ -15,7 +16,6 @@ from tracemill.model.thinking import work_out_thinking
 from tracemill.model.tokenizer import decode, encode, load_tokenizer, self_check
 from tracemill.recipe import Recipe
 from tracemill.recipe.schema import Model
-from tracemill.records import digest
 
 # Server flags that change which tokens come out.
 OUTPUT_FLAGS = (

@@ -12,10 +12,10 @@ from typing import IO, Any, BinaryIO
 import requests
 
 from tracemill import home
+from tracemill.dataset.storage import StorageError
+from tracemill.dataset.storage.ranges import open_ranges
 from tracemill.errors import TracemillError, UsageError
 from tracemill.recipe.fields import without_secrets
-from tracemill.storage import StorageError
-from tracemill.storage.ranges import open_ranges
 
 log = logging.getLogger(__name__)
 

@@ -14,18 +14,18 @@ from typing import Any, BinaryIO
 
 import requests
 
-from tracemill.connections import Connections
+from tracemill.dataset.records import digest
+from tracemill.dataset.storage import Storage
 from tracemill.errors import TracemillError, UsageError
 from tracemill.model.files import hub_error
 from tracemill.recipe import Source
+from tracemill.recipe.connections import Connections
 from tracemill.recipe.fields import without_secrets
-from tracemill.records import digest
 from tracemill.sources.columnar import parquet_rows
 from tracemill.sources.downloads import download_to_file, downloaded, retrying, web_blocks, web_ranges
 from tracemill.sources.formats import Reader, blamed_on, format_of
 from tracemill.sources.rows import Row
 from tracemill.sources.splits import of_split
-from tracemill.storage import Storage
 
 log = logging.getLogger(__name__)
 
@@ -147,7 +147,7 @@ def _unchanged(path: Path, modified: int) -> Iterator[Path]:
 
 
 def _on_s3(uri: str, connection: str | None, connections: Connections, choose: Chooser) -> Located:
-    from tracemill.storage.s3 import S3Storage
+    from tracemill.dataset.storage.s3 import S3Storage
 
     bucket, _, pattern = uri.removeprefix("s3://").rstrip("/").partition("/")
     storage = S3Storage(f"s3://{bucket}", lambda: connections.s3_client(connection))

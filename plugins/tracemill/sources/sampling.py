@@ -12,7 +12,7 @@ from itertools import groupby
 import numpy as np
 import pyarrow.parquet as pq
 
-from tracemill.records import digest, seeded_order
+from tracemill.dataset.records import digest, seeded_order
 from tracemill.sources.columnar import batch_rows, group_batches, open_parquet, row_bytes
 from tracemill.sources.formats import blamed_on
 from tracemill.sources.locate import SourceFile

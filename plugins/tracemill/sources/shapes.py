@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tracemill.dataset.records import Message, Tools
 from tracemill.errors import UsageError, suggestion
 from tracemill.recipe import Source
-from tracemill.records import Message, Tools
 from tracemill.sources import inline_tools
 from tracemill.sources.cells import Cells, at_path, is_empty, structured, top_column
 from tracemill.sources.companions import earlier_turns, with_companions

@@ -1,0 +1,26 @@
+"""Every generation, stored as soon as it is finished and never changed.
+
+work/journal/<run>/<chunk>/<attempt>/<n>.seg     what an attempt wrote in a few seconds
+work/journal/<run>/<chunk>/<sha256>.parquet      segments, compacted
+"""
+
+from tracemill.dataset.journal.files import compact, folder, of_other_runs, read_generations, read_traces
+from tracemill.dataset.journal.index import Index, retire, retired_sessions
+from tracemill.dataset.journal.scores import Replayed, read_replays, save_replays
+from tracemill.dataset.journal.writer import Writer, drain_spool
+
+__all__ = [
+    "Index",
+    "Replayed",
+    "Writer",
+    "compact",
+    "drain_spool",
+    "folder",
+    "of_other_runs",
+    "read_generations",
+    "read_replays",
+    "read_traces",
+    "retire",
+    "retired_sessions",
+    "save_replays",
+]

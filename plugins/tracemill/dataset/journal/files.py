@@ -1,0 +1,164 @@
+"""The journal's two file formats, and compaction from one to the other."""
+
+import hashlib
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import PurePosixPath
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from tracemill.dataset.records import (
+    FORMAT_VERSION,
+    GENERATION_COLUMNS,
+    JOURNAL,
+    Generation,
+    Ids,
+    Message,
+    ParsedCalls,
+    Tools,
+    Trace,
+)
+from tracemill.dataset.storage import Missing, Storage
+from tracemill.dataset.storage.documents import require_known_format
+from tracemill.dataset.storage.tables import from_parquet, id_lists, read_table, to_parquet, values
+from tracemill.errors import FatalError, TracemillError
+
+log = logging.getLogger(__name__)
+
+ROOT = "work/journal"
+_MAGIC = b"TMSEG"
+_AS_JSON = ("messages", "tools", "parsed")
+_DEFAULTS = {
+    field.name: msgspec.json.encode(field.default).decode() if field.name in _AS_JSON else field.default
+    for field in (*msgspec.structs.fields(Generation), *msgspec.structs.fields(Trace))
+    if not field.required
+}
+
+
+class Damaged(TracemillError):
+    """A journal file failed its checksum and has been set aside."""
+
+
+def folder(run_id: str, chunk: int) -> str:
+    return f"{ROOT}/{run_id}/{chunk:05d}"
+
+
+def of_other_runs(storage: Storage, run_id: str) -> list[str]:
+    others = (f"{ROOT}/{name}" for name in storage.folders(ROOT) if name != run_id)
+    return [key for other in others for key in storage.list(other) if key.endswith(".parquet")]
+
+
+def encode_segment(traces: Sequence[Trace]) -> bytes:
+    """The magic, a SHA-256 of the rest, the format version, and an Arrow stream."""
+    columns = {name: [getattr(trace.generation, name) for trace in traces] for name in GENERATION_COLUMNS}
+    for name in ("prompt_ids", "output_ids"):
+        columns[name] = id_lists([getattr(trace, name) for trace in traces], np.int32)
+    for name in _AS_JSON:
+        columns[name] = [msgspec.json.encode(getattr(trace, name)).decode() for trace in traces]
+    columns["logprobs"] = [trace.logprobs for trace in traces]
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, JOURNAL, options=pa.ipc.IpcWriteOptions(compression="zstd")) as stream:
+        stream.write_table(pa.table(columns, JOURNAL))
+    body = bytes([FORMAT_VERSION]) + bytes(sink.getvalue())
+    return _MAGIC + hashlib.sha256(body).digest() + body
+
+
+def _decode_segment(data: bytes, where: str) -> pa.Table | None:
+    body = data[len(_MAGIC) + 32 :]
+    if not body or data[: len(_MAGIC) + 32] != _MAGIC + hashlib.sha256(body).digest():
+        return None
+    require_known_format(body[0], where)
+    return pa.ipc.open_stream(body[1:]).read_all()
+
+
+def compact(storage: Storage, below: str = ROOT) -> list[str]:
+    """Turn the segments below a folder into Parquet, and return all Parquet files there.
+
+    Safe beside a writer or another compaction: the Parquet file comes first, then only the segments that
+    went into it are deleted. A record may so be stored twice, and readers count it once.
+    """
+    keys = storage.list(below)
+    by_chunk: dict[str, list[str]] = defaultdict(list)
+    for key in keys:
+        if key.endswith(".seg"):
+            by_chunk[str(PurePosixPath(key).parents[1])].append(key)
+    for chunk, segments in by_chunk.items():
+        by_columns: dict[tuple[str, ...], dict[str, pa.Table]] = defaultdict(dict)  # releases may differ in them
+        for key in segments:
+            with suppress(Missing):
+                if (table := _decode_segment(storage.get(key), f"{storage.uri}/{key}")) is None:
+                    _set_aside(storage, key)
+                else:
+                    by_columns[tuple(table.column_names)][key] = table
+        for tables in by_columns.values():
+            data = to_parquet(pa.concat_tables(tables.values()).combine_chunks())
+            storage.put(f"{chunk}/{hashlib.sha256(data).hexdigest()}.parquet", data)
+            storage.delete(tables)
+    return [key for key in (storage.list(below) if by_chunk else keys) if key.endswith(".parquet")]
+
+
+def read_generations(storage: Storage, key: str) -> pa.Table:
+    """A file's records without their ids; none if it is damaged or gone."""
+    try:
+        return _completed(read_table(storage, key, GENERATION_COLUMNS), GENERATION_COLUMNS)
+    except Missing:
+        pass
+    except FatalError:  # damaged, or of a newer format: the whole file's checksum tells which
+        with suppress(Damaged, Missing):
+            return _completed(_read_checked(storage, key), GENERATION_COLUMNS)
+    return JOURNAL.empty_table().select(GENERATION_COLUMNS)
+
+
+def _completed(table: pa.Table, names: Sequence[str]) -> pa.Table:
+    """These columns. One that is newer than the file gets its field's default, which every new field so needs."""
+    for name in set(names) - set(table.column_names):
+        table = table.append_column(name, pa.repeat(pa.scalar(_DEFAULTS[name], JOURNAL.field(name).type), len(table)))
+    return table.select(names)
+
+
+def _read_checked(storage: Storage, key: str) -> pa.Table:
+    data = storage.get(key)
+    if hashlib.sha256(data).hexdigest() != PurePosixPath(key).stem:
+        _set_aside(storage, key)
+        raise Damaged(f"{storage.uri}/{key} was damaged. Start a new run, which generates its records again.")
+    return from_parquet(data, f"{storage.uri}/{key}")
+
+
+def read_traces(storage: Storage, key: str) -> dict[str, Trace]:
+    table = _completed(_read_checked(storage, key), JOURNAL.names)
+    return {
+        generation.id: Trace(generation, *rest)
+        for generation, *rest in zip(
+            map(Generation, *(values(table[name]) for name in GENERATION_COLUMNS), [key] * len(table)),
+            _ids(table["prompt_ids"]),
+            _ids(table["output_ids"]),
+            _decoded(table["messages"], tuple[Message, ...]),
+            _decoded(table["tools"], Tools),
+            _decoded(table["parsed"], ParsedCalls | None),
+            values(table["logprobs"]),
+            strict=True,
+        )
+    }
+
+
+def _ids(column: pa.ChunkedArray) -> list[Ids]:
+    lists = column.combine_chunks()
+    ids = lists.values.to_numpy()
+    return [ids[start:end] for start, end in pairwise(lists.offsets.to_pylist())]
+
+
+def _decoded(column: pa.ChunkedArray, kind: Any) -> Iterator[Any]:
+    return map(msgspec.json.Decoder(kind).decode, values(column))
+
+
+def _set_aside(storage: Storage, key: str) -> None:
+    aside = key.replace(ROOT, "work/damaged", 1)
+    log.warning("%s/%s fails its checksum. Moved to %s; its records will be generated again.", storage.uri, key, aside)
+    storage.put(aside, storage.get(key))
+    storage.delete([key])

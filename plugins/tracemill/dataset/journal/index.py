@@ -1,0 +1,114 @@
+"""The journal's records by key, without their ids."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from pathlib import PurePosixPath
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemill.dataset.journal.files import compact, read_generations, read_traces
+from tracemill.dataset.journal.prompts import prompt_fault
+from tracemill.dataset.records import Generation
+from tracemill.dataset.runs.results import Run
+from tracemill.dataset.storage import Storage, documents
+from tracemill.dataset.storage.tables import hashes, values
+from tracemill.model.checks import Checker
+
+_RETIRED = "work/retired"
+_REPLIES = pa.schema({"source": pa.string(), "conversation": pa.uint64(), "output_tokens": pa.int32()})
+_PACK, _UNPACK = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Generation).decode
+
+
+class _Retirement(msgspec.Struct):
+    at: datetime
+
+
+class _Findings(msgspec.Struct):
+    """What another set of checks finds in one journal file, by record id."""
+
+    records: dict[str, tuple[int, tuple[str, ...]]]
+    wrong_prompts: set[str] = set()
+
+
+def retire(storage: Storage, session: str) -> int:
+    """From now on, readers pass over this session's records, which stay stored. Returns how many there are."""
+    documents.write_once(storage, f"{_RETIRED}/{session}.json", _Retirement(datetime.now(UTC)))
+    tables = (read_generations(storage, file) for file in compact(storage))
+    return len({id_ for table in tables for id_ in values(table.filter(pc.equal(table["session"], session))["id"])})
+
+
+def retired_sessions(storage: Storage) -> set[str]:
+    return {PurePosixPath(key).stem for key in storage.list(_RETIRED)}
+
+
+class Index:
+    """Records are held packed, and found by their keys' hashes: as objects, a million would take a gigabyte."""
+
+    def __init__(self, run: Run, files: Iterable[str]) -> None:
+        self._run, self._storage = run, run.storage
+        self.wrong_prompts = 0  # how many records `lookup` has passed over for their prompts
+        self._checker = Checker(run)
+        self._findings: dict[str, _Findings] = {}
+        self._added: dict[str, list[Generation]] = {}
+        self.retired = retired_sessions(run.storage)
+        self._files: list[tuple[str, bytes, memoryview]] = []
+        keys, places, replies = [np.empty(0, np.uint64)], [np.empty(0, np.int64)], [_REPLIES.empty_table()]
+        for number, file in enumerate(files):
+            table = read_generations(run.storage, file)
+            if self.retired:
+                table = table.filter(pc.invert(pc.is_in(table["session"], pa.array(self.retired))))
+            packed = list(map(_PACK, zip(*map(values, table.columns), strict=True)))
+            self._files.append((file, b"".join(packed), np.cumsum([0, *map(len, packed)]).data))
+            keys.append(hashes(table["key"]))
+            places.append(np.arange(len(table)) | number << 32)
+            replies.append(pa.table([table["source"], hashes(table["conversation"]), table["output_tokens"]], _REPLIES))
+        self.replies = pa.concat_tables(replies)  # one row for each stored record
+        order = np.argsort(every_key := np.concatenate(keys), kind="stable")
+        self._keys, self._places = every_key[order].data, np.concatenate(places)[order].data
+
+    def add(self, record: Generation) -> None:
+        self._added.setdefault(record.key, []).append(record)
+
+    def lookup(self, key: str) -> Sequence[Generation]:
+        """A key's records, with what this run's checks find in them. One that answers a wrong prompt is left out."""
+        found: dict[str, Generation] = {}
+        at = bisect_left(self._keys, hash_ := int(key[:16], 16))
+        while at < len(self._keys) and self._keys[at] == hash_:
+            number, row = divmod(self._places[at], 1 << 32)
+            file, packed, ends = self._files[number]
+            record = _UNPACK(packed[ends[row] : ends[row + 1]])
+            if record.key == key and record.id not in found:
+                if current := self._current(msgspec.structs.replace(record, file=file)):
+                    found[record.id] = current
+                else:
+                    self.wrong_prompts += 1
+            at += 1
+        return [*found.values(), *self._added.get(key, ())]
+
+    def _current(self, record: Generation) -> Generation | None:
+        if record.checked_with == self._checker.fingerprint:
+            return record
+        if record.file not in self._findings:
+            self._findings[record.file] = self._check_again(record.file)
+        if record.id in self._findings[record.file].wrong_prompts:
+            return None
+        reasoning_tokens, faults = self._findings[record.file].records[record.id]
+        return msgspec.structs.replace(record, reasoning_tokens=reasoning_tokens, faults=faults)
+
+    def _check_again(self, file: str) -> _Findings:
+        key = f"work/findings/{self._checker.fingerprint}/{PurePosixPath(file).stem}.json"
+        if (findings := documents.read(self._storage, key, _Findings)) is None:
+            findings = _Findings({})
+            for id_, trace in read_traces(self._storage, file).items():
+                record = self._checker.checked(trace).generation
+                fault = prompt_fault(self._run.chat, trace, bool(self._run.settings.earlier_kwargs))
+                faults = (*record.faults, "prompt_incomplete") if fault == "incomplete" else record.faults
+                findings.records[id_] = (record.reasoning_tokens, faults)
+                if fault == "mended":
+                    findings.wrong_prompts.add(id_)
+            documents.write(self._storage, key, findings)
+        return findings

@@ -1,0 +1,107 @@
+"""Write an attempt's generations to storage within seconds, through a local spool if storage is remote."""
+
+import logging
+import threading
+import time
+import uuid
+from contextlib import suppress
+
+from tracemill import home
+from tracemill.dataset.journal.files import ROOT, encode_segment
+from tracemill.dataset.records import Trace, digest
+from tracemill.dataset.storage import LocalStorage, Missing, Storage, StorageError
+from tracemill.errors import TracemillError
+
+log = logging.getLogger(__name__)
+
+FLUSH_SECONDS = 1.5
+_FAREWELL_SECONDS = 2.5  # Airflow sends SIGKILL 5 s after SIGTERM
+
+
+def _spool(storage: Storage) -> LocalStorage:
+    return LocalStorage(home.home() / "spool" / digest(storage.uri))
+
+
+def drain_spool(storage: Storage) -> None:
+    """Upload what any attempt on this host has spooled for this data set."""
+    spool = _spool(storage)
+    for key in spool.list(ROOT) if storage.remote else ():
+        with suppress(Missing):  # another attempt was quicker
+            storage.put(key, spool.get(key))
+            spool.delete([key])
+
+
+class Writer:
+    def __init__(self, storage: Storage, folder: str) -> None:
+        self._storage = storage
+        self._prefix = f"{folder}/{uuid.uuid4().hex[:12]}"
+        self._unwritten: list[Trace] = []
+        self._segments = 0
+        self._closing, self._spooled, self._abandoned = (threading.Event(), threading.Event(), threading.Event())
+        self.error: Exception | None = None  # set while generations can be stored nowhere
+        # Two threads, so that an upload that hangs doesn't keep generations from the disk.
+        self._flusher = threading.Thread(target=self._keep_flushing, daemon=True)
+        self._uploader = threading.Thread(target=self._keep_uploading, daemon=True)
+        self._flusher.start()
+        self._uploader.start()
+
+    def append(self, trace: Trace) -> None:
+        self._unwritten.append(trace)
+
+    def close(self, patience: float, stop: threading.Event) -> None:
+        """Store everything, waiting up to `patience` seconds for storage, or only briefly once told to stop."""
+        self._closing.set()
+        began = time.monotonic()
+        while self._uploader.is_alive():
+            self._uploader.join(0.05)
+            if stop.is_set():
+                patience = min(patience, time.monotonic() - began + _FAREWELL_SECONDS)
+            if time.monotonic() - began > patience and self._uploader.is_alive():
+                self._abandoned.set()
+                raise StorageError(
+                    f"{self._storage.uri} is out of reach. Finished generations wait in {_spool(self._storage).uri}, "
+                    "and the next try on this host uploads them."
+                )
+        if self.error:
+            raise self.error
+
+    def _keep_flushing(self) -> None:
+        last = False
+        while not last:
+            last = self._closing.wait(FLUSH_SECONDS)
+            try:
+                self._flush()
+                self.error = None
+            except Exception as error:  # the chunk raises it; the generations stay for the next flush
+                self.error = error
+        self._spooled.set()
+
+    def _flush(self) -> None:
+        batch = self._unwritten[:]
+        if not batch:
+            return
+        key, data = f"{self._prefix}/{self._segments:06d}.seg", encode_segment(batch)
+        self._segments += 1
+        try:
+            (_spool(self._storage) if self._storage.remote else self._storage).put(key, data)
+        except StorageError:
+            self._storage.put(key, data)  # this host's disk is full, which S3 needn't be
+        del self._unwritten[: len(batch)]
+
+    def _keep_uploading(self) -> None:
+        away = False
+        while not self._abandoned.is_set():
+            last = self._spooled.wait(0.5)
+            try:
+                drain_spool(self._storage)
+            except TracemillError as error:
+                if not away:
+                    log.warning("%s Generation goes on, into a local spool.", error)
+                away = True
+                time.sleep(0.5)
+                continue
+            if away:
+                log.info("Storage is back, and the spool is uploaded.")
+            away = False
+            if last:
+                return

@@ -1,0 +1,71 @@
+"""What each stored key is made of. A change to any result here makes users pay for their replies again.
+
+So nothing here follows a class's fields. The parts that format 1 had are spelt out, in its order, and a part that is
+added later counts only where it differs from its default.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tracemill.dataset.records import FollowUp, Message, Script, digest
+from tracemill.model.spec import NEUTRAL_SAMPLING, ModelSpec
+from tracemill.recipe.schema import Output
+
+_FIRST_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+_FIRST_OUTPUT = ("shard_mb", "validation_share", "exports", "draft_vocab_size", "draft_vocab_revision")
+_OUTPUT_PLACE = {"uri", "connection", "shared"}
+
+
+def conversation_id(script: Script) -> str:
+    parts: dict[str, Any] = {"opening": _messages(script.opening)}
+    if script.follow_ups:
+        parts["follow_ups"] = list(map(_follow_up, script.follow_ups))
+    if script.tools:
+        parts["tools"] = script.tools
+    return digest(parts)
+
+
+def row_id(conversation: str, sample: int, turn: int) -> str:
+    return digest(conversation, sample, turn)
+
+
+def settings_key(model: ModelSpec, template_kwargs: dict[str, Any], seed: int, epoch: int) -> str:
+    """The part of a generation's key that all of a run's requests share."""
+    changed = {name: value for name, value in sorted(model.sampling.items()) if value != NEUTRAL_SAMPLING[name]}
+    sampling = {name: model.sampling[name] for name in _FIRST_SAMPLING} | changed
+    return digest(model.identity, template_kwargs, model.date, sampling, seed, epoch)
+
+
+def generation_key(settings: str, script: Script, turn: int, parent: str | None, sample: int, resample: int) -> str:
+    """`parent` is the id of the previous turn's record, which stands for all that came before."""
+    seen = (parent, _follow_up(script.follow_ups[turn - 1])) if parent else (_messages(script.opening), script.tools)
+    return digest(settings, seen, sample, resample)
+
+
+def version_content(chosen: str, output: Output, partial: bool, wrapper: Sequence[str]) -> str:
+    """The end of a version's name. An answer's wrapper is in it because it changes `content`, and no verdict."""
+    changed = output.model_dump(exclude_defaults=True, exclude=_OUTPUT_PLACE)
+    settings = {name: getattr(output, name) for name in _FIRST_OUTPUT} | dict(sorted(changed.items()))
+    return digest(chosen, settings, partial, *filter(None, wrapper))[:12]
+
+
+def _follow_up(follow_up: FollowUp) -> dict[str, Any]:
+    return {"messages": _messages(follow_up.messages), **({"calls": follow_up.calls} if follow_up.calls else {})}
+
+
+def _messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    return list(map(_message, messages))
+
+
+def _message(message: Message) -> dict[str, Any]:
+    parts: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.reasoning_content is not None:
+        parts["reasoning_content"] = message.reasoning_content
+    if message.tool_calls:
+        parts["tool_calls"] = [{"id": c.id, "name": c.name, "arguments": c.arguments} for c in message.tool_calls]
+    if message.tool_call_id is not None:
+        parts["tool_call_id"] = message.tool_call_id
+    return parts

@@ -1,0 +1,65 @@
+"""A few rows, cut into pieces for the sample browser, so that the page needs no tokenizer."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+
+import msgspec
+import numpy as np
+
+from tracemill.dataset.records import Trace
+from tracemill.model.chat import Chat
+
+_SHOWN_TOKENS = 1200  # of each run of ids with one mask; the middle is left out
+
+
+class Piece(msgspec.Struct, frozen=True, array_like=True):
+    text: str
+    supervised: bool
+    kind: str  # text, control or gap
+
+
+class Sample(msgspec.Struct, frozen=True):
+    source: str
+    source_id: str
+    title: str
+    reasons: Sequence[str]
+    error: str | None
+    parts: dict[str, list[Piece]]
+
+
+class Samples(msgspec.Struct, frozen=True):
+    rows: list[Sample]
+
+
+class Quota:
+    """Room for some sound rows of each source, and some of each kind of failure."""
+
+    def __init__(self, each: int) -> None:
+        self._each, self._taken = each, Counter[object]()
+
+    def take(self, source: str, reasons: Sequence[str]) -> bool:
+        kind = tuple(reasons) or source
+        self._taken[kind] += 1
+        return self._taken[kind] <= self._each
+
+
+def sample_of(chat: Chat, trace: Trace, source_id: str, reasons: Sequence[str], spans: Sequence[int] = ()) -> Sample:
+    """`spans` are the row's generated stretches, where it holds more than this trace's own."""
+    record, ids = trace.generation, np.concatenate([trace.prompt_ids, trace.output_ids]).tolist()
+    spans = spans or (record.prompt_tokens, len(ids))
+    thought_end = min(spans[-1], spans[-2] + record.reasoning_tokens)
+
+    def pieces(start: int, end: int, supervised: bool) -> list[Piece]:
+        if end - start > _SHOWN_TOKENS:
+            half, gap = _SHOWN_TOKENS // 2, Piece(f"{end - start - _SHOWN_TOKENS:,} more tokens", supervised, "gap")
+            return [*pieces(start, start + half, supervised), gap, *pieces(end - half, end, supervised)]
+        return [Piece(text, supervised, "control" if flag else "text") for text, flag in chat.pieces(ids[start:end])]
+
+    prompt = [p for n, edges in enumerate(pairwise([0, *spans[:-1]])) for p in pieces(*edges, supervised=n % 2 == 1)]
+    parts = {
+        "Prompt": prompt,
+        "Reasoning": pieces(spans[-2], thought_end, True),
+        "Answer": pieces(thought_end, spans[-1], True),
+    }
+    return Sample(record.source, source_id, trace.messages[-1].content[:90], reasons, record.error, parts)

@@ -1,0 +1,128 @@
+"""All that the page and `tracemill status` show of a run, read from a bounded number of small files."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from tracemill.dataset.pages.samples import Sample, Samples
+from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, all_progress
+from tracemill.dataset.runs.results import Chunk, Lengths, Outcome, Plan, Projection, Run, Validation
+from tracemill.dataset.storage import documents
+from tracemill.servers.sessions import Session, run_sessions
+
+_MOST_BARS = 60
+_SAMPLED_CHUNKS = 3
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How far some part of the run is, in conversations."""
+
+    label: str
+    total: int
+    done: int
+    rate: float  # a second, just now
+    state: str = ""
+
+    @property
+    def seconds_left(self) -> float | None:
+        return (self.total - self.done) / self.rate if self.rate and self.done < self.total else None
+
+
+@dataclass
+class View:
+    run: Run
+    version: str | None
+    plan: Plan | None
+    validation: Validation | None
+    outcome: Outcome | None
+    projection: Projection | None
+    sessions: list[Session]
+    errors: list[str] = field(default_factory=list)  # as far as storage knows
+    overall: Standing = Standing("All", 0, 0, 0)
+    sources: list[Standing] = field(default_factory=list)
+    chunks: list[Standing] = field(default_factory=list)
+    tokens_per_second: float = 0
+    throughput: list[tuple[float, float]] = field(default_factory=list)  # seconds from the first reply, tokens a second
+    faults: dict[str, int] = field(default_factory=dict)
+    lengths: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
+    samples: list[Sample] = field(default_factory=list)
+
+
+def build_view(run: Run, version: str | None = None) -> View:
+    outcome = run.read("outcome.json", Outcome)
+    view = View(
+        run=run,
+        version=version or (outcome.version if outcome else None),
+        plan=run.read("plan.json", Plan),
+        validation=run.read("validation.json", Validation),
+        outcome=outcome,
+        projection=run.read("projection.json", Projection),
+        sessions=run_sessions(run),
+    )
+    if view.plan is None:
+        return view
+    progress = all_progress(run)
+    live = [p for p in progress if p.live]
+    _add_standings(view, view.plan, progress, sum(p.conversations_per_second for p in live))
+    view.tokens_per_second = sum(p.tokens_per_second for p in live)
+    view.throughput = _throughput(progress)
+    if live:
+        view.validation = None  # an earlier one, from before the run was cleared
+    if view.validation:
+        view.faults, lengths = view.validation.total.faults, [view.validation.lengths]
+        keys = [run.key("samples.json")]
+    else:
+        view.faults, lengths = sum((Counter(p.faults) for p in progress), Counter[str]()), [p.lengths for p in progress]
+        keys = list(run.storage.list(run.key("samples")))[-_SAMPLED_CHUNKS:]
+    view.errors = view.validation.failures if view.validation else sorted({p.error for p in progress if p.error})
+    view.lengths = _histograms(lengths)
+    view.samples = [row for found in documents.read_all(run.storage, keys, Samples) for row in found.rows]
+    return view
+
+
+def _add_standings(view: View, plan: Plan, progress: list[ChunkProgress], rate: float) -> None:
+    samples, by_index = view.run.recipe.sampling.samples, {p.index: p for p in progress}
+
+    def left(chunk: Chunk) -> Counter[str]:
+        known = by_index.get(chunk.index)
+        return Counter(known.left if known else {name: count * samples for name, count in chunk.sources.items()})
+
+    remaining = sum(map(left, plan.chunks), Counter[str]())
+    for name, counts in plan.sources.items():
+        total = counts.selected * samples
+        # Chunks mix the sources, so each gets its share of the pace.
+        view.sources.append(
+            Standing(name, total, total - remaining[name], rate * remaining[name] / (remaining.total() or 1))
+        )
+    total = sum(source.total for source in view.sources)
+    view.overall = Standing("All", total, total - remaining.total(), rate)
+    for chunk in plan.chunks:
+        known, total = by_index.get(chunk.index), chunk.size * samples
+        state = "waiting" if known is None else "silent" if known.state == "running" and not known.live else known.state
+        pace = known.conversations_per_second if known and known.live else 0
+        view.chunks.append(Standing(f"chunk {chunk.index + 1}", total, total - left(chunk).total(), pace, state))
+
+
+def _throughput(progress: list[ChunkProgress]) -> list[tuple[float, float]]:
+    timeline = Counter[int]()
+    for part in progress:
+        timeline.update(part.timeline)
+    if not timeline:
+        return []
+    first, span = min(timeline), max(timeline) - min(timeline) + 1
+    width = -(-span // _MOST_BARS)
+    bars = [0] * -(-span // width)
+    for tick, tokens in timeline.items():
+        bars[(tick - first) // width] += tokens
+    seconds = width * TIMELINE_SECONDS
+    return [(number * seconds, tokens / seconds) for number, tokens in enumerate(bars)]
+
+
+def _histograms(lengths: list[Lengths]) -> dict[str, list[tuple[str, int]]]:
+    merged = {
+        "Reasoning": sum((Counter(part.reasoning) for part in lengths), Counter[int]()),
+        "Answer": sum((Counter(part.answer) for part in lengths), Counter[int]()),
+    }
+    bins = [number for counts in merged.values() for number in counts]
+    shown = range(min(bins), max(bins) + 1) if bins else ()
+    return {name: [(Lengths.label(number), counts[number]) for number in shown] for name, counts in merged.items()}

@@ -1,0 +1,1 @@
+"""One run's folder: its settings, and the documents through which its steps meet."""

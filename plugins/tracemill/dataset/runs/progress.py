@@ -1,0 +1,66 @@
+"""What a run's chunks tell each other, and anyone watching, through small files."""
+
+import time
+from typing import Literal
+
+import msgspec
+
+from tracemill.dataset.runs.results import Lengths, Run
+from tracemill.dataset.storage import documents
+
+SHARE_SECONDS = 2.0  # how often a chunk writes its progress and reads the others'
+_SILENT_SECONDS = 60
+
+
+TIMELINE_SECONDS = 5
+
+
+class ChunkProgress(msgspec.Struct):
+    index: int
+    state: Literal["running", "done", "failed"] = "running"
+    left: dict[str, int] = {}  # conversations, by source
+    updated: float = 0
+    error: str | None = None
+    stopped_by: str | None = None  # the breaker's trip, if one has stopped it
+    # In this attempt:
+    slots: int = 0
+    tokens_per_second: float = 0
+    conversations_per_second: float = 0
+    # In all attempts:
+    began: float = 0
+    tokens: int = 0
+    request_seconds: float = 0
+    timeline: dict[int, int] = {}  # tokens, by the tick in which their reply ended
+    faults: dict[str, int] = {}
+    lengths: Lengths = msgspec.field(default_factory=Lengths)
+
+    @property
+    def live(self) -> bool:
+        return self.state == "running" and time.time() - self.updated < _SILENT_SECONDS
+
+
+class BreakerState(msgspec.Struct, frozen=True):
+    recent: str = ""  # one letter for each of the last replies
+    trip: str | None = None
+    message: str = ""
+
+
+BREAKER = "breaker.json"
+
+
+def chunk_progress(run: Run, index: int) -> ChunkProgress | None:
+    return run.read(f"progress/{index:05d}.json", ChunkProgress)
+
+
+def all_progress(run: Run) -> list[ChunkProgress]:
+    return documents.read_all(run.storage, run.storage.list(run.key("progress")), ChunkProgress)
+
+
+def reset_breaker(run: Run) -> None:
+    run.write(BREAKER, BreakerState())
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

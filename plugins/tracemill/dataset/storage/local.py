@@ -1,0 +1,121 @@
+"""Storage in a folder."""
+
+import errno
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
+
+from tracemill.dataset.storage.base import Entry, Missing, StorageError
+
+
+class LocalStorage:
+    remote = False
+
+    def __init__(self, root: str | Path) -> None:
+        self.root = Path(root).expanduser().absolute()
+        self.uri = str(self.root)
+
+    def get(self, key: str) -> bytes:
+        with self._reading(key) as path:
+            return path.read_bytes()
+
+    def open(self, key: str) -> BinaryIO:
+        with self._reading(key) as path:
+            return path.open("rb")
+
+    def exists(self, key: str) -> bool:
+        return (self.root / key).is_file()
+
+    def list(self, folder: str) -> dict[str, Entry]:
+        entries = {}
+        for parent, _, names in os.walk(self.root / folder):
+            for name in names:
+                path = Path(parent, name)
+                if not name.startswith("."):
+                    with suppress(FileNotFoundError):
+                        stat = path.stat()
+                        tag = f"{stat.st_size}-{stat.st_mtime_ns}"
+                        entries[str(path.relative_to(self.root))] = Entry(stat.st_size, stat.st_mtime, tag)
+        return dict(sorted(entries.items()))
+
+    def folders(self, folder: str) -> set[str]:
+        return {path.name for path in (self.root / folder).glob("*") if path.is_dir()}
+
+    def put(self, key: str, data: bytes) -> None:
+        with self._written(key, data) as scratch:
+            scratch.replace(self.root / key)
+
+    def create(self, key: str, data: bytes | Path) -> bool:
+        with self._written(key, data) as scratch, self._lock():
+            if self.exists(key):
+                return False
+            scratch.replace(self.root / key)
+            return True
+
+    def get_tagged(self, key: str) -> tuple[bytes, str]:
+        data = self.get(key)
+        return data, hashlib.sha256(data).hexdigest()
+
+    def replace(self, key: str, data: bytes, tag: str) -> bool:
+        with self._written(key, data) as scratch, self._lock():
+            if not self.exists(key) or self.get_tagged(key)[1] != tag:
+                return False
+            scratch.replace(self.root / key)
+            return True
+
+    def delete(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            (self.root / key).unlink(missing_ok=True)
+            with suppress(OSError):  # stops at the first folder that still holds something
+                for parent in Path(key).parents[:-1]:
+                    (self.root / parent).rmdir()
+
+    def _lock(self) -> FileLock:
+        return FileLock(self.root / ".lock")
+
+    @contextmanager
+    def _reading(self, key: str) -> Iterator[Path]:
+        try:
+            yield self.root / key
+        except (FileNotFoundError, NotADirectoryError):
+            raise Missing(f"{self.uri}/{key} does not exist.") from None
+        except OSError as error:
+            raise StorageError(f"Cannot read {self.uri}/{key}: {error.strerror}.") from None
+
+    @contextmanager
+    def _written(self, key: str, data: bytes | Path) -> Iterator[Path]:
+        """A hidden file beside the key that holds the data, synced to disk."""
+        scratch = (self.root / key).with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            with _new_file(scratch) as file:
+                if isinstance(data, Path):
+                    with data.open("rb") as source:
+                        shutil.copyfileobj(source, file)
+                else:
+                    file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            yield scratch
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            fix = "Free some space and run again" if full else "Check that the folder is writable"
+            raise StorageError(f"Cannot write {self.uri}/{key}: {error.strerror}. {fix}.") from None
+        finally:
+            with suppress(OSError):
+                scratch.unlink()
+
+
+def _new_file(path: Path) -> BinaryIO:
+    # Another process's `delete` may remove the empty folder between these two calls.
+    for _ in range(5):
+        with suppress(FileNotFoundError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            return path.open("wb")
+    return path.open("wb")

@@ -1,0 +1,116 @@
+"""Parquet files in storage."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from itertools import pairwise
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from tracemill.dataset.records import Prompt, Script
+from tracemill.dataset.storage.base import Storage
+from tracemill.dataset.storage.documents import require_known_format
+from tracemill.errors import FatalError
+
+_SCRIPT = msgspec.json.Decoder(Script)
+_CHECKSUMS = b"tracemill.checksums"
+
+
+class DamagedTable(FatalError):
+    """A file does not hold what was written to it."""
+
+
+def write_parquet(table: pa.Table, sink: Any, row_group_size: int | None = None) -> None:
+    pq.write_table(table, sink, row_group_size, compression="zstd", use_dictionary=False, write_page_checksum=True)
+
+
+def to_parquet(table: pa.Table) -> bytes:
+    """A file for `read_table`, with a checksum of each column's values.
+
+    Parquet's own checksums leave out the footer and the page headers, where one bit can rename or empty a column.
+    """
+    metadata = {**(table.schema.metadata or {}), _CHECKSUMS: msgspec.json.encode(_checksums(table))}
+    write_parquet(table.replace_schema_metadata(metadata), sink := pa.BufferOutputStream())
+    return bytes(sink.getvalue())
+
+
+def read_table(storage: Storage, key: str, columns: Sequence[str] | None = None) -> pa.Table:
+    """A whole file, or some columns of it without fetching the others: exactly as written, or it raises.
+
+    A column that was never written to the file is left out.
+    """
+    where = f"{storage.uri}/{key}"
+    with (
+        nullcontext(storage.get(key)) if columns is None else storage.open(key) as source,
+        suppress(pa.ArrowException, OSError, LookupError, TypeError, ValueError),
+    ):
+        table = from_parquet(source, where, columns)
+        written = msgspec.json.decode((table.schema.metadata or {})[_CHECKSUMS], type=dict[str, int])
+        if _checksums(table) == {name: written[name] for name in columns or written if name in written}:
+            return table
+    raise DamagedTable(f"{where} is damaged. Delete it and start a new run, which keeps what has been generated.")
+
+
+def from_parquet(source: Any, where: str, columns: Sequence[str] | None = None) -> pa.Table:
+    """For bytes or a stream whose SHA-256 the caller has checked."""
+    source = pa.BufferReader(source) if isinstance(source, bytes) else source
+    file = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=False)
+    require_known_format(int((file.schema_arrow.metadata or {}).get(b"tracemill.format_version", 0)), where)
+    # One thread: Arrow's pool would call back into a Python stream, which can hang the exit.
+    return file.read(columns, use_threads=False)
+
+
+def _checksums(table: pa.Table) -> dict[str, int]:
+    return {name: _checksum(table[name], zlib.crc32(name.encode())) for name in table.column_names}
+
+
+def _checksum(column: pa.ChunkedArray, crc: int) -> int:
+    """Of the type and values, however Arrow holds them. Stored files carry it, so its result must never change."""
+    if pa.types.is_list(column.type):
+        return _checksum(pc.list_flatten(column), _checksum(pc.list_value_length(column).fill_null(-1), crc))
+    crc = zlib.crc32(str(column.type).encode(), crc)
+    if not pa.types.is_string(column.type):
+        return zlib.crc32(column.to_numpy(), crc)
+    crc = _checksum(pc.binary_length(column).fill_null(-1), crc)
+    for texts in filter(len, column.drop_null().chunks):
+        _, offsets, data = texts.buffers()
+        start, end = np.frombuffer(offsets, np.int32)[[texts.offset, texts.offset + len(texts)]]
+        crc = zlib.crc32(memoryview(data)[start:end], crc)
+    return crc
+
+
+def to_table(structs: Sequence[msgspec.Struct], schema: pa.Schema) -> pa.Table:
+    return pa.table([list(map(attrgetter(name), structs)) for name in schema.names], schema=schema)
+
+
+def values(column: pa.ChunkedArray) -> list[Any]:
+    """Like `to_pylist`, but several times faster, and with tuples for lists. Only text may be null."""
+    if not pa.types.is_list(column.type):
+        return list(column.to_numpy().tolist())
+    lists = column.combine_chunks()
+    items = tuple(lists.values.to_numpy(zero_copy_only=False).tolist())
+    ends = lists.offsets.to_numpy().tolist()
+    return [items[start:end] for start, end in pairwise(ends)] if items else [()] * len(lists)
+
+
+def hashes(digests: pa.ChunkedArray) -> NDArray[np.uint64]:
+    """The first 64 bits of each digest."""
+    return np.frombuffer(bytes.fromhex("".join(values(digests))), ">u8")[::2].astype(np.uint64)
+
+
+def prompts_in(table: pa.Table) -> Iterator[Prompt]:
+    *names, scripts = (values(table[name]) for name in ("id", "source", "source_id", "script"))
+    return map(Prompt, *names, map(_SCRIPT.decode, scripts))
+
+
+def id_lists(arrays: Sequence[NDArray[Any]], dtype: Any) -> pa.ListArray:
+    """An Arrow list column from NumPy arrays, without a Python object for each id."""
+    offsets = np.cumsum([0, *map(len, arrays)], dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype))

@@ -1,0 +1,1 @@
+"""Published versions: what they hold, and how they are read."""

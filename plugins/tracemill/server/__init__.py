@@ -1,1 +1,0 @@
-"""Talking to an inference server, and the life of one that tracemill launches."""

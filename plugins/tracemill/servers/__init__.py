@@ -1,0 +1,1 @@
+"""Inference servers: launching them, proving them right, and keeping them busy."""

@@ -1,0 +1,55 @@
+"""Tell a hung server from a slow one by whether it makes progress, never by a request's age."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from tracemill.servers.backends.faults import Fault
+from tracemill.servers.backends.sglang import Client, Load
+
+T = TypeVar("T")
+
+
+class Pulse:
+    def __init__(self, client: Client, hang_timeout: float) -> None:
+        self._client = client
+        self._hang_timeout = hang_timeout
+        self._load: Load | None = None
+        self._progress = time.monotonic()
+        self.interval = min(10.0, hang_timeout / 5)
+        self.diagnosis = (
+            f"it makes no progress for {hang_timeout:.0f} s; if it is merely slow to read a prompt, raise "
+            "server.hang_timeout"
+        )
+
+    def note_progress(self) -> None:
+        self._progress = time.monotonic()
+
+    async def hung(self, waiting: bool) -> bool:
+        """Take one reading. `waiting`: we have requests there, so an idle server has lost them."""
+        with suppress(Fault, TimeoutError):
+            async with asyncio.timeout(self._hang_timeout):
+                if await self._moving(waiting):
+                    self.note_progress()
+        return time.monotonic() - self._progress > self._hang_timeout
+
+    async def unless_hung(self, work: Coroutine[Any, Any, T]) -> T:
+        """Do some work with the server, however slow. Raises a Fault if the server hangs meanwhile."""
+        task = asyncio.create_task(work)
+        try:
+            while not (await asyncio.wait([task], timeout=self.interval))[0]:
+                if await self.hung(waiting=False):
+                    raise Fault(self.diagnosis)
+            return task.result()
+        finally:
+            task.cancel()
+
+    async def _moving(self, waiting: bool) -> bool:
+        before, self._load = self._load, await self._client.load()
+        if self._load and self._load.requests:
+            return before is None or self._load.counters != before.counters
+        if self._load and waiting:
+            return False
+        return await self._client.healthy()

@@ -1,0 +1,1 @@
+"""Which server takes the next request, and what happens when one fails."""

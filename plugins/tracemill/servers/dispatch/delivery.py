@@ -1,0 +1,120 @@
+"""Get one request answered, whatever the servers do: retry passing faults, and isolate prompts that crash."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager, nullcontext
+from functools import partial
+from typing import Any, TypeVar
+
+from tracemill.dataset.runs.results import Run
+from tracemill.errors import TracemillError
+from tracemill.servers.backends.faults import Busy, Fault, NeverConnected, Refused
+from tracemill.servers.dispatch.endpoint import Endpoint, Outage
+from tracemill.servers.dispatch.pool import Pool
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+# Makes one try, given a server, whether to ask for a single token only, and a request id.
+Send = Callable[[Endpoint, bool, str], Coroutine[Any, Any, T]]
+
+_TRIES = 8
+_MOST_CONVICTIONS_IN_A_ROW = 5
+
+
+class Undeliverable(Exception):
+    """The request is at fault, not the server."""
+
+    def __init__(self, reason: str, endpoint: Endpoint) -> None:
+        super().__init__(reason)
+        self.session = endpoint.session.id
+
+
+class Courier:
+    """Every request in flight at a crash gets a strike. A restart can take an hour, so few are spent:
+
+    1 strike: sent again as usual, since most crashes are no prompt's fault.
+    2 strikes: first asks for one token, alone, which finds a prompt that crashes on being read.
+    3 and 4: runs among at most 16, then 4, of its like. 5, or after a crash without company: runs alone.
+    A crash while alone convicts.
+    """
+
+    def __init__(self, run: Run, pool: Pool) -> None:
+        self._run, self._pool = run, pool
+        self._cohorts = {3: asyncio.Semaphore(16), 4: asyncio.Semaphore(4)}
+        self._last_reply = 0.0
+        self._convictions = 0
+        self._warned = 0.0
+
+    async def deliver(self, send: Send[T], again: bool, session: str | None) -> T:
+        """`again`: the request has failed in an earlier run. `session`: where its conversation was so far."""
+        strikes = faults = refusals = 0
+        probed, troubled_since = False, None
+        while True:
+            probe = 2 <= strikes < 5 and not probed
+            alone = probe or strikes >= 5
+            cohort: AbstractAsyncContextManager[Any] = self._cohorts.get(0 if alone else strikes) or nullcontext()
+            try:
+                async with cohort, self._pool.alone() if alone else nullcontext() as reserved:
+                    endpoint = reserved or await self._pool.least_busy(session)
+                    result = await endpoint.call(partial(send, endpoint, probe))
+            except Refused as refusal:
+                raise Undeliverable(str(refusal), endpoint) from None
+            except Outage as outage:
+                if alone:
+                    raise self._convict(endpoint, again) from None
+                strikes = 5 if outage.alone else strikes + 1
+            except Fault as fault:
+                self._warn(endpoint, fault)
+                troubled_since = troubled_since or time.monotonic()
+                if isinstance(fault, Busy):
+                    endpoint.window.refused()
+                if isinstance(fault, Busy | NeverConnected):
+                    refusals += 1
+                elif (faults := faults + 1) >= _TRIES and await self._serves_others(endpoint):
+                    raise Undeliverable(f"{faults} tries failed, the last with: {fault}", endpoint) from None
+                self._check_patience(troubled_since, endpoint, fault)
+                await asyncio.sleep(min(20.0, 0.05 * 2 ** min(10, faults + refusals)) * random.uniform(0.5, 1))
+            else:
+                self._pool.note_progress()
+                if not probe:
+                    self._last_reply, self._convictions = time.monotonic(), 0
+                    return result
+                probed = True
+            finally:
+                self._pool.changed()
+
+    async def _serves_others(self, endpoint: Endpoint) -> bool:
+        """Before a request is blamed, the server must show that it can answer a trivial one."""
+        model, ids = self._run.settings.model, self._run.chat.encode("Hello")
+        try:
+            await endpoint.call(lambda rid: endpoint.client.generate(ids, {"max_new_tokens": 1}, rid, model.vocab_size))
+        except (Fault, Refused, Outage):
+            return False
+        return True
+
+    def _check_patience(self, since: float, endpoint: Endpoint, fault: Fault) -> None:
+        limit = self._run.recipe.server.outage_timeout
+        silent = time.monotonic() - max(since, self._last_reply)
+        # Time without a server is the pool's to judge; and a long request in flight means that one works.
+        if silent > limit and not isinstance(fault, NeverConnected) and self._pool.oldest_request() < limit / 2:
+            raise TracemillError(
+                f"{endpoint.client.url} has failed every request for {silent:.0f} s (server.outage_timeout), "
+                f"the last with: {fault}. Check the server's log, then run again."
+            )
+
+    def _convict(self, endpoint: Endpoint, again: bool) -> Exception:
+        self._convictions += not again
+        if self._convictions > _MOST_CONVICTIONS_IN_A_ROW:
+            return TracemillError(f"{endpoint.client.url} crashes on one prompt after another. Check its log.")
+        self._pool.note_progress()
+        log.warning("One prompt crashes the server even when sent alone. It is quarantined as request_failed.")
+        return Undeliverable("it crashes the server, even when sent alone", endpoint)
+
+    def _warn(self, endpoint: Endpoint, fault: Fault) -> None:
+        if time.monotonic() - self._warned > 30:
+            self._warned = time.monotonic()
+            log.warning("%s: %s. Trying again.", endpoint.client.url, fault)

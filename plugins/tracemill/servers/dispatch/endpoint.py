@@ -1,0 +1,130 @@
+"""One server as a chunk sees it: its requests there, how many more it takes, and whether it is still up."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from tracemill.dataset.runs.results import Run
+from tracemill.errors import FatalError
+from tracemill.servers.backends.faults import Disconnected, Fault, NeverConnected
+from tracemill.servers.backends.hangs import Pulse
+from tracemill.servers.backends.sglang import Client, Load
+from tracemill.servers.dispatch.window import STEP_SECONDS, Window
+from tracemill.servers.sessions import Session
+
+T = TypeVar("T")
+
+_WORKERS_START_WITHIN = 30  # seconds of each other
+
+
+class Outage(Exception):
+    """The server died or hung while it had this request."""
+
+    def __init__(self, company: int) -> None:
+        self.alone = company <= 1
+
+
+class Endpoint:
+    """One session with one server. It is never used again once down."""
+
+    def __init__(self, client: Client, session: Session, load: Load | None, run: Run) -> None:
+        self.client, self.session = client, session
+        self.context = session.server.room or run.settings.model.context
+        self.window = Window(run.recipe.generate.concurrency, load)
+        self.others = 0  # requests from this host's other chunks
+        self.pulse = Pulse(client, run.recipe.server.hang_timeout)
+        self.requests: dict[str, tuple[asyncio.Task[Any], float]] = {}
+        self.abandoned: list[str] = []
+        self.down: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._started, self._opened = load.started if load else None, time.time()
+        self._company = 0
+        self._probe: asyncio.Task[None] | None = None
+
+    @property
+    def held(self) -> int:
+        return len(self.requests) + self.others
+
+    @property
+    def fullness(self) -> float:
+        return self.held / self.window.limit
+
+    async def keep_sizing(self) -> None:
+        while True:
+            await asyncio.sleep(STEP_SECONDS)
+            load = None
+            with suppress(Fault, FatalError):  # `watch` judges whether the server is well
+                load = await self.client.load() if self.window.follows_load and self.requests else None
+            self.window.step(load, self.held)
+
+    async def call(self, request: Callable[[str], Coroutine[Any, Any, T]]) -> T:
+        # /abort_request matches by prefix, and remembers a rid it doesn't know: so fixed length, never reused.
+        rid = uuid.uuid4().hex
+        task = asyncio.create_task(request(rid))
+        self.requests[rid] = (task, time.monotonic())
+        try:
+            result = await task
+        except asyncio.CancelledError:
+            self.abandoned.append(rid)
+            if (current := asyncio.current_task()) and current.cancelling():
+                raise
+            raise Outage(self._company) from None
+        except Disconnected as fault:
+            await self.verify()
+            if self.down.done() and not isinstance(fault, NeverConnected):
+                raise Outage(self._company) from None
+            raise
+        finally:
+            del self.requests[rid]
+        self.pulse.note_progress()
+        return result
+
+    async def verify(self) -> None:
+        """Is the server still there, and still the same? Requests that break together share one probe."""
+        if not self.down.done():
+            if self._probe is None or self._probe.done():
+                self._probe = asyncio.create_task(self._look())
+            await asyncio.shield(self._probe)
+
+    async def _look(self) -> None:
+        for last in (False, False, True):
+            try:
+                load = await self.client.load()
+            except Disconnected as fault:
+                if last or isinstance(fault, NeverConnected):
+                    return self.fail(str(fault))
+            except Fault:
+                return None
+            else:
+                return self.fail("it has restarted") if load and self._restarted(load.started) else None
+        return None
+
+    def _restarted(self, started: float | None) -> bool:
+        """Each of a server's HTTP workers tells its own start, so only one since this session opened is news."""
+        if started is None or self._started is None:
+            return started != self._started
+        clock_is_ahead = self._started > self._opened
+        return started > (self._started + _WORKERS_START_WITHIN if clock_is_ahead else self._opened)
+
+    def fail(self, why: str) -> None:
+        if not self.down.done():
+            self._company = len(self.requests)
+            self.down.set_result(why)
+            for task, _ in self.requests.values():
+                task.cancel()
+
+    async def watch(self) -> str:
+        """Returns, with the reason, once the server is down."""
+        while not (await asyncio.wait([self.down], timeout=self.pulse.interval))[0]:
+            reading = asyncio.create_task(self.pulse.hung(waiting=bool(self.requests)))
+            try:
+                either: list[asyncio.Future[Any]] = [reading, self.down]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                if reading.done() and reading.result():
+                    self.fail(self.pulse.diagnosis)
+            finally:
+                reading.cancel()
+            await self.verify()
+        return self.down.result()

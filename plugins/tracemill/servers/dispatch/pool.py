@@ -1,0 +1,170 @@
+"""A chunk's servers: which are up and proven, and which takes the next request."""
+
+import asyncio
+import logging
+import resource
+import threading
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+from filelock import FileLock, Timeout
+
+from tracemill.dataset.runs.results import Run
+from tracemill.errors import TracemillError
+from tracemill.servers.backends.faults import Fault
+from tracemill.servers.backends.sglang import Client
+from tracemill.servers.dispatch.endpoint import Endpoint
+from tracemill.servers.host.folder import Lease, Use
+from tracemill.servers.sessions import Servers
+
+log = logging.getLogger(__name__)
+
+
+class Pool:
+    def __init__(self, run: Run, servers: Servers, fresh: bool) -> None:
+        self._run, self._servers, self._fresh = run, servers, fresh
+        self._endpoints: dict[int, Endpoint] = {}
+        self._failing: dict[int, tuple[float, str]] = {}
+        self._change = asyncio.Event()
+        self._halt = threading.Event()
+        self._solo_lock, self._solo_waiters = asyncio.Lock(), 0
+        self._progress_noted = 0.0
+        _allow_many_connections()
+
+    @property
+    def up(self) -> list[Endpoint]:
+        return [endpoint for endpoint in list(self._endpoints.values()) if not endpoint.down.done()]
+
+    @property
+    def capacity(self) -> int:
+        return sum(endpoint.window.limit for endpoint in self.up)
+
+    def sessions(self) -> set[str]:
+        return {endpoint.session.id for endpoint in self.up}
+
+    def oldest_request(self) -> float:
+        """How many seconds the servers have been working on our oldest request."""
+        now = time.monotonic()
+        return max((now - began for e in self.up for _, began in e.requests.values()), default=0)
+
+    def changed(self) -> None:
+        self._change.set()
+        self._change = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            await self._change.wait()
+
+    def note_progress(self) -> None:
+        """Tell the supervisor that the server does useful work, which resets its restart limit."""
+        if time.monotonic() - self._progress_noted > 0.05:
+            self._progress_noted = time.monotonic()
+            with suppress(OSError):
+                self._servers.folder.progress.touch()
+
+    def share(self, lease: Lease, chunk: int, demand: int) -> int:
+        """Exchange news with this host's other chunks. Returns the demand of those that go before this one."""
+        up = {endpoint.client.url: endpoint for endpoint in self.up}
+        in_flight = {url: len(endpoint.requests) for url, endpoint in up.items()}
+        windows = {url: endpoint.window.size for url, endpoint in up.items()}
+        ahead, others = lease.renew(Use(self._run.id, chunk, demand, in_flight, windows))
+        for url, endpoint in up.items():
+            endpoint.others = sum(use.in_flight.get(url, 0) for use in others)
+            for size in (use.windows[url] for use in others if url in use.windows):
+                endpoint.window.adopt(size)
+        self.changed()
+        return ahead
+
+    async def least_busy(self, session: str | None) -> Endpoint:
+        """Or that session's server, if it has room: its cache holds the conversation so far."""
+        await self.until(lambda: not self._solo_waiters and any(endpoint.fullness < 1 for endpoint in self.up))
+        return min(self.up, key=lambda e: (e.fullness >= 1, e.session.id != session, e.fullness))
+
+    @asynccontextmanager
+    async def alone(self) -> AsyncIterator[Endpoint]:
+        """A server with no other request of this chunk, and no other lone request from this host."""
+        self._solo_waiters += 1
+        host = FileLock(self._servers.folder.path / "alone.lock")
+        try:
+            async with self._solo_lock:
+                while not host.is_locked:
+                    with suppress(Timeout):
+                        host.acquire(timeout=0)
+                    await asyncio.sleep(0 if host.is_locked else 0.1)
+                while True:
+                    await self.until(lambda: any(not endpoint.requests for endpoint in self.up))
+                    endpoint = next(endpoint for endpoint in self.up if not endpoint.requests)
+                    await endpoint.verify()
+                    if not endpoint.down.done():
+                        break
+                try:
+                    yield endpoint
+                finally:
+                    host.release()
+        finally:
+            host.release()
+            self._solo_waiters -= 1
+            self.changed()
+
+    async def watch(self) -> None:
+        """Keep every server connected until cancelled. Raises when none can be had."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                for slot in range(len(self._servers)):
+                    group.create_task(self._keep_connected(slot))
+        finally:
+            self._halt.set()
+
+    async def _keep_connected(self, slot: int) -> None:
+        first, last_life = True, ""
+        while True:
+            url, life = await self._servers.locate(slot, self._halt, revive=first)
+            if life != last_life:
+                self._failing.pop(slot, None)
+            async with Client(url, self._servers.api_key) as client:
+                try:
+                    # Where we can't tell one life of a server from the next, take any return for a new one.
+                    fresh = self._fresh or not (first or life)
+                    session = await self._servers.open_session(client, life, fresh=fresh)
+                    endpoint = Endpoint(client, session, await client.load(), self._run)
+                except Fault as fault:
+                    self._note_failure(slot, f"{url}: {fault}")
+                    await asyncio.sleep(min(2.0, self._run.recipe.server.hang_timeout / 5))
+                else:
+                    self._failing.pop(slot, None)
+                    await self._use(slot, endpoint)
+            first, last_life = False, life
+
+    async def _use(self, slot: int, endpoint: Endpoint) -> None:
+        self._endpoints[slot] = endpoint
+        self.changed()
+        sizing = asyncio.create_task(endpoint.keep_sizing())
+        try:
+            why = await endpoint.watch()
+            log.warning("%s is down (%s). Its requests will be sent again.", endpoint.client.url, why)
+        finally:
+            sizing.cancel()
+            open_requests = [*endpoint.requests]
+            await endpoint.client.abort(list(dict.fromkeys([*open_requests, *endpoint.abandoned])))
+
+    def _note_failure(self, slot: int, what: str) -> None:
+        if slot not in self._failing:
+            log.warning("Waiting for %s", what)
+        self._failing[slot] = (self._failing.get(slot, (time.monotonic(), ""))[0], what)
+        away = time.monotonic() - max(since for since, _ in self._failing.values())
+        if len(self._failing) == len(self._servers) and away > self._run.recipe.server.outage_timeout:
+            details = "; ".join(what for _, what in self._failing.values())
+            raise TracemillError(
+                f"No server has answered for {away:.0f} s (server.outage_timeout). {details}. Finished generations "
+                "are stored; bring a server back and run again."
+            )
+
+
+def _allow_many_connections() -> None:
+    """Each request in flight is one, and the usual soft limit of 1,024 open files is too low for two servers."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 1 << 16 if hard == resource.RLIM_INFINITY else min(1 << 16, hard)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

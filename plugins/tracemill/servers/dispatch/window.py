@@ -1,0 +1,84 @@
+"""How many requests a host keeps at one server: all that it can run, and a short queue behind them."""
+
+import time
+
+import msgspec
+
+from tracemill.servers.backends.sglang import Load
+
+STEP_SECONDS = 1.0
+
+_GUESSED_SLOTS, _MOST_SLOTS = 128, 512
+_FULL_CACHE = 0.95
+_TRIAL_GROWTH, _WORTHWHILE_GAIN, _REST_FOR_TRIALS = 1.5, 1.1, 10
+
+
+def _queue(running: int) -> int:
+    """Enough that a slot finds work while the client handles a reply, or hands over to the next chunk."""
+    return max(2, running // 4)
+
+
+class Size(msgspec.Struct, frozen=True):
+    """A decision on a window. The chunks on a host all follow the latest."""
+
+    requests: int
+    decided: float = 0
+    before: tuple[int, float] | None = None  # on trial: the size and the rate to beat
+    rests_until: float = 0
+
+
+class Window:
+    def __init__(self, fixed: int | None, load: Load | None) -> None:
+        slots = min(load.slots, _MOST_SLOTS) if load else 0
+        self._fixed, self.follows_load = bool(fixed), not fixed and load is not None
+        first, most = slots or _GUESSED_SLOTS, slots or _MOST_SLOTS
+        self._most = most + _queue(most)
+        self._refusals = self._replies = self._tokens = 0
+        self._seconds = 0.0
+        self._take(Size(fixed or first + _queue(first)))
+
+    @property
+    def limit(self) -> int:
+        return max(1, self.size.requests - self._refusals)
+
+    def adopt(self, size: Size) -> None:
+        if not self._fixed and size.decided > self.size.decided:
+            self._take(size)
+
+    def refused(self) -> None:
+        """A 429 or 503. A server that refuses whatever it can't hold so brings the limit down to what it can."""
+        self._refusals = min(self._refusals + (not self._fixed), self.size.requests - 1)
+
+    def step(self, load: Load | None, held: int) -> None:
+        """Call every STEP_SECONDS. `held`: this host's requests at the server."""
+        self._refusals = max(0, self._refusals - _queue(self.limit))
+        if load is None or not self.follows_load:
+            return
+        running, cramped = load.requests - load.waiting, load.cache_use >= _FULL_CACHE
+        wanted = held + (0 if cramped else _queue(running)) - load.waiting
+        if not load.waiting and not cramped:
+            wanted = max(wanted, self.size.requests)  # we may merely have had nothing to send
+        # The least keeps another client's long queue from crowding us out.
+        self._take(Size(min(self._most, max(wanted, _queue(running))), time.time()))
+
+    def replied(self, tokens: int, seconds: float, held: int) -> None:
+        """Where the server tells no load: grow for as long as that raises the rate, and try again after a rest."""
+        size, now = self.size, time.time()
+        if self._fixed or self.follows_load or now - seconds < max(size.decided, size.rests_until):
+            return
+        if held < 0.75 * size.requests:
+            return
+        self._replies, self._tokens, self._seconds = self._replies + 1, self._tokens + tokens, self._seconds + seconds
+        if self._replies < size.requests:
+            return
+        rate = size.requests * self._tokens / self._seconds
+        if size.before and rate < _WORTHWHILE_GAIN * size.before[1]:
+            self._take(Size(size.before[0], now, rests_until=now + _REST_FOR_TRIALS * (now - size.decided)))
+        elif size.requests < self._most:
+            self._take(Size(min(self._most, int(size.requests * _TRIAL_GROWTH)), now, (size.requests, rate)))
+        else:
+            self._take(Size(size.requests, now))
+
+    def _take(self, size: Size) -> None:
+        self.size = size
+        self._replies, self._tokens, self._seconds = 0, 0, 0.0

@@ -1,0 +1,106 @@
+"""Which GPUs a server will take, and who holds them now."""
+
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tracemill.errors import FatalError
+from tracemill.servers.host.processes import describe
+from tracemill.servers.launch.parallel import layout, number
+
+_IDLE_SHARE = 0.1  # a desktop or a monitor's context takes less than this
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: str
+    uuid: str
+    used_mib: int
+    total_mib: int
+
+
+@dataclass(frozen=True)
+class Absence:
+    why: str
+    suspicious: bool  # the host seems to have a GPU all the same
+
+
+def _ask(what: str) -> str:
+    command = ["nvidia-smi", what, "--format=csv,noheader,nounits"]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout
+
+
+def _query(what: str) -> list[list[str]]:
+    try:
+        answer = _ask(what)
+    except (subprocess.SubprocessError, OSError):
+        return []
+    return [[cell.strip() for cell in line.split(",")] for line in answer.splitlines() if "," in line]
+
+
+def absence() -> Absence | None:
+    """Why we see no GPU on this host, if we see none."""
+    if installed():
+        return None
+    if any(map(shutil.which, ("amd-smi", "rocm-smi"))) or Path("/dev/kfd").exists():
+        return Absence("only NVIDIA's GPUs are detected, and this host seems to have AMD's", True)
+    if not shutil.which("nvidia-smi"):
+        return Absence("this host has no nvidia-smi on its PATH", Path("/dev/nvidiactl").exists())
+    try:
+        _ask("--query-gpu=index")
+    except subprocess.CalledProcessError as error:
+        said = (error.stdout + error.stderr).strip().partition("\n")[0] or f"status {error.returncode}"
+        return Absence(f"nvidia-smi failed ({said})", True)
+    except (subprocess.TimeoutExpired, OSError) as error:
+        return Absence(f"nvidia-smi failed ({error})", True)
+    return Absence("nvidia-smi lists no GPU", True)
+
+
+def installed() -> list[Gpu]:
+    return [
+        Gpu(index, uuid, int(used) if used.isdigit() else 0, int(total) if total.isdigit() else 0)
+        for index, uuid, used, total in _query("--query-gpu=index,uuid,memory.used,memory.total")
+    ]
+
+
+def visible(named: str | None) -> list[Gpu]:
+    """The GPUs that a process sees with this CUDA_VISIBLE_DEVICES."""
+    gpus = installed()
+    if named is None:
+        return gpus
+    names = [name.strip() for name in named.split(",") if name.strip()]
+    return [gpu for name in names for gpu in gpus if name == gpu.index or gpu.uuid.startswith(name)]
+
+
+def taken(flags: dict[str, Any], gpus: list[Gpu]) -> list[Gpu]:
+    """Those of the visible GPUs that SGLang takes with these flags."""
+    count = layout(flags).on_this_host
+    chosen = gpus[int(number(flags, "base_gpu_id")) :: int(number(flags, "gpu_id_step", default=1))][:count]
+    if len(chosen) < count:
+        raise FatalError(
+            f"The launch flags need {count} GPUs, and {len(chosen)} are visible. Lower tp_size, or check "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    return chosen
+
+
+def wanted(flags: dict[str, Any], named: str | None) -> list[str]:
+    """The uuids of the GPUs that SGLang takes with these flags and this CUDA_VISIBLE_DEVICES."""
+    if not installed() or "MIG-" in (named or ""):
+        return []  # another kind of accelerator, which we can't see into
+    return [gpu.uuid for gpu in taken(flags, visible(named))]
+
+
+def occupied(uuids: list[str]) -> str | None:
+    """Who holds memory on these GPUs, if anyone does."""
+    if not uuids:
+        return None
+    busy = [g for g in installed() if g.uuid in uuids and g.used_mib > _IDLE_SHARE * g.total_mib]
+    apps = _query("--query-compute-apps=gpu_uuid,pid") if busy else []
+    lines = []
+    for gpu in busy:
+        holders = ", ".join(describe(int(pid)) for uuid, pid in apps if uuid == gpu.uuid and pid.isdigit())
+        lines.append(f"GPU {gpu.index} has {gpu.used_mib} MiB held by {holders or 'a process we cannot see'}")
+    return "; ".join(lines) or None

@@ -1,0 +1,275 @@
+"""Prove a server right before the first chunk. What a server can't answer is "not checked", never "passed"."""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from tracemill.dataset.records import Message, openai_message
+from tracemill.errors import FatalError
+from tracemill.model.chat import Chat
+from tracemill.model.template import Unrenderable
+from tracemill.model.tokenizer import AWKWARD_TEXTS
+from tracemill.recipe import Recipe
+from tracemill.servers.backends.faults import Absent, Disconnected, Fault, Refused, patiently
+from tracemill.servers.backends.rendering import render_on_server, tool_parser
+from tracemill.servers.backends.sglang import Client, ServerInfo
+from tracemill.servers.launch.flags import unsafe
+from tracemill.servers.preflight.canaries import QUESTIONS, Canaries, Finding, Judge, Status
+from tracemill.servers.preflight.scoring import LEAST_TOLERANCE, calibrate
+
+log = logging.getLogger(__name__)
+
+REPLAY = "replay"
+_PROBE_TOKENS = 32
+_REPORT_SECONDS = 15
+
+
+class Check(msgspec.Struct, frozen=True):
+    name: str
+    status: Status
+    detail: str
+
+
+class Preflight:
+    """After `run`, `takes_seeds` and `tolerance` hold what it has found out about the server."""
+
+    def __init__(self, client: Client, info: ServerInfo, chat: Chat, recipe: Recipe, judge: Judge, tools: bool) -> None:
+        """`tools`: some prompts offer tools."""
+        self._client, self._info, self._chat, self._recipe, self._judge = client, info, chat, recipe, judge
+        self._spec, flags = chat.spec, info.flags or {}
+        # On a GPU, one seeded request moves the whole batch to a slower sampler, and still isn't repeatable.
+        self.takes_seeds = bool(flags.get("enable_deterministic_inference")) or flags.get("device") == "cpu"
+        self._tools = tools
+        self.tolerance = LEAST_TOLERANCE
+        self._canary = Canaries(client, chat.spec, info.room, recipe.sampling.max_new_tokens, self.takes_seeds)
+
+    async def run(self) -> list[Check]:
+        """Stops at the first failure, since sending another model's ids could kill the server."""
+        checks = []
+        for name, check in (
+            ("model", self._model),
+            ("flags", self._flags),
+            ("tokenizer", self._tokenizer),
+            ("rendering", self._rendering),
+            ("thinking", self._thinking),
+            ("canaries", self._canaries),
+            ("chat endpoint", self._chat_endpoint),
+            (REPLAY, self._replay),
+            ("tool parser", self._tool_parser),
+        ):
+            checks.append(await _shown(name, check))
+            if checks[-1].status == "failed":
+                break
+        return checks
+
+    @property
+    def _probe_tokens(self) -> int:
+        return min(_PROBE_TOKENS, max(self._canary.affordable // 2, 8))
+
+    async def _model(self) -> Finding:
+        info, spec, server = self._info, self._spec, self._recipe.server
+        if not info.names:
+            return "not checked", "the server does not name its model"
+        if info.model_type and spec.model_type and info.model_type != spec.model_type:
+            return "failed", f"it serves a {info.model_type} model, and {spec.path} is {spec.model_type}"
+        launched = server.launch and (server.launch.model_path or server.launch.args.get("served_model_name"))
+        expected = [server.served_model] if server.served_model else [spec.path, *filter(None, [launched])]
+        if not any(_model_name(name) == _model_name(str(ours)) for name in info.names for ours in expected):
+            return "failed", (
+                f"it serves {info.names[0]}, not {expected[0]}. If that is the same model under another name, "
+                f"set server.served_model: {info.names[0]}"
+            )
+        return "passed", info.names[-1]
+
+    async def _flags(self) -> Finding:
+        flags = self._info.flags
+        if flags is None:
+            return "not checked", "the server does not show its flags"
+        if reason := unsafe(flags):
+            return "failed", f"{reason}. Restart the server without it"
+        if flags.get("quantization") and not self._recipe.server.launch and not self._recipe.model.weights_id:
+            return "warning", (
+                f"it runs with quantization {flags['quantization']}. Set model.weights_id, so that its replies "
+                "are not mixed with those of other servers"
+            )
+        return "passed", "no unsafe flag is in force"
+
+    async def _tokenizer(self) -> Finding:
+        for text in (*AWKWARD_TEXTS, *(self._spec.markers or ())):
+            theirs = await patiently(partial(self._client.tokenize, text))
+            if theirs is None:
+                return "not checked", "the server does not answer /tokenize"
+            if (ours := self._chat.encode(text)) != theirs:
+                return "failed", (
+                    f"{text!r} is {ours} here and {theirs} on the server. Give both the same tokenizer files "
+                    "(model.tokenizer, model.revision), and try another transformers release on the server"
+                )
+        return "passed", "same ids on awkward text"
+
+    async def _rendering(self) -> Finding:
+        if self._spec.own_template:
+            return "not checked", "the recipe has its own template, which the server does not need"
+        messages = [Message("system", "Be brief."), Message("user", " ".join(AWKWARD_TEXTS).strip())]
+        shaped = [openai_message(message) for message in messages]
+        try:
+            theirs = await patiently(lambda: self._client.render(shaped, (), self._spec.template_kwargs))
+        except Disconnected:
+            raise
+        except (Fault, Refused) as error:
+            if self._spec.template is None:
+                return "failed", (
+                    f"the model has no Jinja template, and the server can't render for it ({error}). Attach to "
+                    "SGLang itself rather than to a router, or set model.chat_template"
+                )
+            return "not checked", "the server does not render messages at /tokenize"
+        if self._spec.template is None:
+            return "not checked", "the model has no Jinja template, so the server renders every prompt"
+        try:
+            ours = self._chat.render(messages)
+        except Unrenderable:
+            return "not checked", "the template takes no system message"
+        # The server writes today's date where we write the data set's.
+        texts = [self._chat.decode(ids) for ids in (ours, theirs)]
+        if ours == theirs or (self._spec.date and _undated(texts[0]) == _undated(texts[1])):
+            return "passed", "same ids for a conversation"
+        at = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(theirs))
+        here, there = (self._chat.decode(ids[max(0, at - 3) : at + 12]) for ids in (ours, theirs))
+        if self._info.backend == "vllm" and self._chat.channels:
+            return "warning", (
+                f"the prompt has {here!r} here and {there!r} on the server. vLLM renders gpt-oss with Harmony rather "
+                "than its template; it is sent our ids, so capture is exact all the same"
+            )
+        return "failed", (
+            f"the prompt has {here!r} here and {there!r} on the server. Use the same model revision on both, "
+            "or set model.chat_template to the template that you mean"
+        )
+
+    async def _thinking(self) -> Finding:
+        markers, silenced, chat = self._spec.markers, self._spec.silenced, self._chat
+        if markers is None and silenced is None:
+            return "not checked", "no reasoning is expected"
+        ids = await self._prompt(QUESTIONS[0])
+        ending = f"the prompt ends in {chat.decode(ids[-8:])!r}"
+        if markers and chat.ends_with(ids, markers[1]):
+            return "failed", f"{ending}, a closed thought. Set the thinking switch in model.template_kwargs"
+        if silenced and chat.ends_with(ids, silenced[0]):
+            return "failed", f"{ending}, an open thought, though thinking is to be off. Remove that setting"
+        return "passed", ending
+
+    async def _canaries(self) -> Finding:
+        try:
+            finding = await self._canary.run(self._prompt, self._judge)
+            if self._info.backend == "sglang" and self._info.flags is None:
+                self.takes_seeds = await self._repeats_itself()
+        except (Refused, Absent, FatalError) as error:
+            return "failed", f"a simple prompt failed: {error}"
+        return finding
+
+    async def _repeats_itself(self) -> bool:
+        """A router hides its servers' flags, and deterministic inference gives all unseeded requests one seed."""
+        ids, wild = await self._prompt(QUESTIONS[0]), {"temperature": 5, "top_p": 1, "top_k": 50}
+        first, second = [(await self._canary.ask(ids, _PROBE_TOKENS, **wild)).output_ids.tolist() for _ in range(2)]
+        return bool(first == second)
+
+    async def _chat_endpoint(self) -> Finding:
+        if self._spec.markers is None or not self._spec.must_think:
+            return "not checked", "no reasoning is expected"
+        if self._spec.own_template:
+            return "not checked", "the chat endpoint does not use the recipe's template"
+        body = {
+            "model": self._info.names[-1] if self._info.names else self._spec.path,
+            "messages": [{"role": "user", "content": QUESTIONS[0]}],
+            "max_tokens": self._probe_tokens,
+            "chat_template_kwargs": self._spec.template_kwargs,
+        }
+        try:
+            message = await self._client.chat(body)
+        except (Fault, Refused) as error:
+            return "not checked", f"/v1/chat/completions did not answer ({error})"
+        for name in ("reasoning_content", "reasoning"):
+            if message.get(name):
+                return "passed", f"it returns reasoning in {name}"
+        return "warning", (
+            "it leaves reasoning in content, as it does without --reasoning-parser. Capture does not depend on "
+            "this, but other clients of the server do"
+        )
+
+    async def _replay(self) -> Finding:
+        """Whether the logprobs that this server returns with a reply can be reproduced by scoring it."""
+        sampling, settings = self._spec.sampling, self._recipe.validation.replay
+        if not settings.rows or self._info.backend != "sglang":
+            return "not checked", "it needs SGLang, and validate.replay.rows above 0"
+        if sampling["presence_penalty"] or sampling["frequency_penalty"] or sampling["repetition_penalty"] != 1:
+            return "not checked", "sampling penalties change the logprobs"
+        hot, ids = sampling["temperature"] not in (0, 1), await self._prompt(QUESTIONS[0])
+        try:
+            found = await patiently(
+                lambda: calibrate(self._client, ids, hot, self._probe_tokens, self._spec.vocab_size)
+            )
+        except Disconnected:
+            raise
+        except (Fault, Refused) as error:
+            return "not checked", f"the server can't score ids ({error})"
+        if found is None:
+            return "not checked", "the server returns no logprobs"
+        if hot and found.intact > 1:
+            return (
+                "not checked",
+                "its logprobs are scaled by temperature; start it with SGLANG_RETURN_ORIGINAL_LOGPROB=1",
+            )
+        figures = f"intact replies score {found.intact:.2g} off, damaged ones {found.damaged:.2g}"
+        if not found.tells_apart and not settings.tolerance:
+            return "not checked", f"{figures}, so the proof can't tell them apart on this server"
+        self.tolerance = settings.tolerance or found.tolerance
+        return "passed" if found.intact <= self.tolerance else "warning", f"{figures}; tolerance {self.tolerance:.2g}"
+
+    async def _tool_parser(self) -> Finding:
+        consequence = "so any tool call will count as tool_call_invalid"
+        parser = tool_parser(self._chat.family, self._info)
+        if parser is None:
+            fix = ". Use SGLang, started with --tool-call-parser" * self._tools
+            return "warning" if self._tools else "not checked", f"the server has none, {consequence}{fix}"
+        try:
+            await patiently(lambda: self._client.parse_calls("Hello", [], parser))
+        except Disconnected:
+            raise
+        except (Fault, Refused) as error:
+            return "warning", f"/parse_function_call does not answer ({error}), {consequence}"
+        return "passed", parser
+
+    async def _prompt(self, question: str) -> list[int]:
+        messages = [Message("user", question)]
+        if self._spec.template is None:
+            return await patiently(lambda: render_on_server(self._client, self._chat, messages))
+        return self._chat.render(messages)
+
+
+async def _shown(name: str, check: Callable[[], Awaitable[Finding]]) -> Check:
+    """Run a check, and say so while it takes long. The caller reports a failure."""
+    began, task = time.monotonic(), asyncio.ensure_future(check())
+    try:
+        while not (await asyncio.wait([task], timeout=_REPORT_SECONDS))[0]:
+            log.info("  %-13s running (%.0f s)", name, time.monotonic() - began)
+    finally:
+        task.cancel()
+    status, detail = task.result()
+    if status != "failed":
+        log.log(logging.WARNING if status == "warning" else logging.INFO, "  %-13s %s: %s", name, status, detail)
+    return Check(name, status, detail)
+
+
+def _model_name(path: str) -> str:
+    """The model's own name, whether from a Hub id, a folder or a path into the Hub's cache."""
+    parts = Path(path).parts
+    cached = next((part for part in parts if part.startswith("models--")), None)
+    return (cached.rpartition("--")[2] if cached else Path(path).name).lower()
+
+
+def _undated(text: str) -> str:
+    return re.sub(r"\d{4}-\d\d-\d\d|\d\d? [A-Z][a-z]+ \d{4}|[A-Z][a-z]+ \d\d?, \d{4}", "", text)

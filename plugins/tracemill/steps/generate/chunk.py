@@ -1,0 +1,178 @@
+"""One attempt at a chunk: admit conversations as the servers have room, and journal each reply."""
+
+import asyncio
+import threading
+import time
+from contextlib import suppress
+
+from tracemill.dataset import journal
+from tracemill.dataset.conversation import Request, Rules, advance
+from tracemill.dataset.records import Prompt
+from tracemill.dataset.runs.closing import Budget
+from tracemill.dataset.runs.progress import SHARE_SECONDS
+from tracemill.dataset.runs.results import Chunk, Run
+from tracemill.dataset.storage import StorageError
+from tracemill.dataset.storage.tables import prompts_in, read_table
+from tracemill.errors import FatalError, Stopped
+from tracemill.model.checks import Checker
+from tracemill.servers.dispatch.pool import Pool
+from tracemill.servers.host.folder import Lease
+from tracemill.servers.sessions import Servers
+from tracemill.steps.generate.breaker import Breaker, Tripped
+from tracemill.steps.generate.replay import replay
+from tracemill.steps.generate.reporter import Tally
+from tracemill.steps.generate.turn import Turns
+
+_TICK_SECONDS = 0.1
+_RENDERED_TOGETHER = 64
+
+
+class Attempt:
+    def __init__(self, run: Run, chunk: Chunk, stop: threading.Event, due: threading.Event) -> None:
+        self._run, self._chunk, self._stop, self._due = run, chunk, stop, due
+        self._rules = Rules(run)
+        self._folder = journal.folder(run.id, chunk.index)
+        self._prompts = list(prompts_in(read_table(run.storage, chunk.prompts)))
+        self._tally, self._active = Tally(run, chunk), 0
+        self._checker, self._budget = Checker(run), Budget(run, chunk.index)
+
+    @property
+    def closed(self) -> str | None:
+        """Why the run admits no more work, if it doesn't."""
+        return self._budget.spent(self._tally.progress.tokens)
+
+    @property
+    def unfinished(self) -> bool:
+        return self._tally.left > 0
+
+    def load(self) -> bool:
+        """Find out from storage what is left to do. Returns whether anything is, and may be done."""
+        run = self._run
+        self._budget.poll()
+        journal.drain_spool(run.storage)
+        own = journal.compact(run.storage, self._folder)
+        # Another run may have done this work since we planned it.
+        newer = sorted(set(journal.of_other_runs(run.storage, run.id)) - set(run.plan().journals))
+        self._index = journal.Index(run, [*self._chunk.journals, *newer, *own])
+        self._todo = [
+            (prompt, sample)
+            for prompt in self._prompts
+            for sample in range(run.recipe.sampling.samples)
+            if isinstance(advance(prompt, sample, self._index.lookup, self._rules), Request)
+        ]
+        self._tally.expect([prompt.source for prompt, _ in self._todo])
+        return bool(self._todo) and not self.closed
+
+    async def work(self) -> None:
+        run = self._run
+        self._breaker = Breaker(run, self._tally.progress.stopped_by)
+        servers = Servers(run)
+        self._pool = Pool(run, servers, fresh=self._breaker.awaits_preflight)
+        self._turns = Turns(run, self._pool)
+        self._in_flight: dict[str, asyncio.Event] = {}
+        self._writer = journal.Writer(run.storage, self._folder)
+        self._lease = Lease(servers.folder, servers.owner)
+        self._ahead = self._pool.share(self._lease, self._chunk.index, self._tally.left)
+        try:
+            async with asyncio.TaskGroup() as group:
+                helpers = [group.create_task(job) for job in (self._pool.watch(), self._tick(), self._share())]
+                await self._converse_all()
+                if self._turns.sampled:
+                    await asyncio.to_thread(self._writer.close, run.recipe.server.outage_timeout, self._stop)
+                    await replay(run, self._pool, self._folder)
+                for helper in helpers:
+                    helper.cancel()
+        except ExceptionGroup as errors:
+            raise _first(errors) from None
+        finally:
+            self._lease.end()
+            self._writer.close(run.recipe.server.outage_timeout, self._stop)
+            with suppress(StorageError):  # the other chunks have breakers of their own
+                self._breaker.save()
+
+    async def _converse_all(self) -> None:
+        pool = self._pool
+        await self._render_ahead(0)
+        await pool.until(lambda: pool.capacity > self._ahead or self.closed)
+        if self.closed:
+            return
+        with suppress(StorageError):  # generation goes on while storage is away
+            await asyncio.to_thread(self._breaker.begin)
+            await asyncio.to_thread(self._budget.poll)
+        self._tally.begin(pool.capacity)
+        async with asyncio.TaskGroup() as group:
+            rendering = None
+            for number, (prompt, sample) in enumerate(self._todo):
+                if number % _RENDERED_TOGETHER == 0:
+                    if rendering:
+                        await rendering
+                    rendering = group.create_task(self._render_ahead(number + _RENDERED_TOGETHER))
+                await pool.until(lambda: self._active < pool.capacity - self._ahead or self.closed)
+                if self.closed:
+                    break
+                self._active += 1
+                group.create_task(self._converse(prompt, sample))
+
+    async def _render_ahead(self, start: int) -> None:
+        await self._turns.render_ahead(prompt for prompt, _ in self._todo[start : start + _RENDERED_TOGETHER])
+
+    async def _converse(self, prompt: Prompt, sample: int) -> None:
+        while isinstance(request := advance(prompt, sample, self._index.lookup, self._rules), Request):
+            if self.closed:
+                break
+            if twin := self._in_flight.get(request.key):  # another conversation begins the same way
+                await twin.wait()
+                continue
+            self._in_flight[request.key] = asyncio.Event()
+            ticket, sent = None if request.again else self._breaker.ticket(), time.monotonic()
+            trace = await self._turns.take(prompt, request)
+            try:
+                trace = self._checker.checked(trace)
+            finally:
+                self._writer.append(trace)  # unchecked, if a custom check raises; a later reader checks it
+            self._index.add(trace.generation)
+            self._in_flight.pop(request.key).set()
+            reasons = self._rules.reasons(trace.generation.faults)
+            self._tally.reply(prompt, request, trace, reasons, time.monotonic() - sent)
+            if ticket is not None:
+                self._breaker.observe(ticket, trace)
+        else:
+            self._tally.conversation_done(prompt.source)
+        self._active -= 1
+        self._pool.changed()
+
+    async def _tick(self) -> None:
+        """What must happen promptly, and never waits for storage."""
+        while True:
+            if self._stop.is_set():
+                raise Stopped
+            if self._writer.error:
+                raise self._writer.error
+            self._ahead = self._pool.share(self._lease, self._chunk.index, self._tally.left)
+            if self._ahead <= 2 * self._pool.capacity:
+                self._due.set()
+            self._tally.log(periodic=True)
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _share(self) -> None:
+        while True:
+            with suppress(StorageError):
+                await asyncio.to_thread(self._exchange_state)
+            await asyncio.sleep(SHARE_SECONDS)
+
+    def _exchange_state(self) -> None:
+        self._breaker.poll()
+        self._budget.poll()
+        if retired := journal.retired_sessions(self._run.storage) & self._pool.sessions():
+            raise FatalError(f"Server session {min(retired)} was discarded. Fix the server, then run again.")
+        self._tally.save("running")
+
+    def report(self, error: Exception | None = None) -> None:
+        if isinstance(error, Tripped):
+            self._tally.progress.stopped_by = error.trip
+        self._tally.log(periodic=False)
+        self._tally.save("failed" if error else "done", str(error) if error else None)
+
+
+def _first(errors: BaseException) -> BaseException:
+    return _first(errors.exceptions[0]) if isinstance(errors, BaseExceptionGroup) else errors

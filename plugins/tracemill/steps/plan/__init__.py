@@ -1,0 +1,142 @@
+"""Step: choose the prompts, find what storage lacks, and cut that into chunks."""
+
+import logging
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from tracemill.dataset import journal
+from tracemill.dataset.conversation import Request, Rules, advance
+from tracemill.dataset.records import PROMPTS, Generation
+from tracemill.dataset.runs.results import Chunk, Plan, Run
+from tracemill.dataset.storage import documents
+from tracemill.dataset.storage.scatter import Scatter
+from tracemill.dataset.storage.tables import prompts_in, read_table, to_parquet, values
+from tracemill.errors import FatalError
+from tracemill.model import families
+from tracemill.steps.plan.guard import basis, guard
+from tracemill.steps.plan.order import Work, in_order, may_sort_by_length
+from tracemill.steps.plan.selection import select
+
+log = logging.getLogger(__name__)
+
+_MOST_CHUNKS = 1000  # Airflow maps at most 1024 tasks
+_FOUND = np.dtype([("row", np.intp), ("key", np.uint64), ("source", np.intp), ("turns", np.intp), ("needs", np.intp)])
+
+
+def plan(run: Run) -> Plan:
+    if stored := run.read("plan.json", Plan):
+        return stored
+    journal.drain_spool(run.storage)
+    files = journal.compact(run.storage)
+    index = journal.Index(run, files)
+    # Its own folder, so that a rival attempt at this step can't mix its files with ours.
+    folder = run.key(f"plan-{uuid.uuid4().hex[:8]}")
+    counts, selection = select(run, index.replies, folder)
+    if not selection:
+        raise FatalError("No prompt is left after filters and de-duplication. Check the recipe's sources.")
+
+    work, fresh, mended = _missing_work(run, selection, index)
+    by_source = Counter({name: source.selected for name, source in counts.items()})
+    now = basis(run, index.retired)
+    guard(run, now, by_source - fresh, fresh, mended)
+    _warn_of_unparsed_calls(run)
+    chunks = _write_chunks(run, selection, work, index.replies, folder)
+    selected, left = by_source.total(), len(work.place)
+    log.info("%s prompts selected, %s with work left, in %s chunks", f"{selected:,}", f"{left:,}", len(chunks))
+    dataset = run.dataset()
+    sampled = sorted({*dataset.sampled, *(staged.source for staged in run.staged() if staged.sampled)})
+    run.note(selected=dataset.selected | by_source, finished=dict(by_source - fresh), basis=now, sampled=sampled)
+    return documents.write_once(run.storage, run.key("plan.json"), Plan(counts, selection, chunks, files))
+
+
+def _warn_of_unparsed_calls(run: Run) -> None:
+    family, launch = families.named(run.settings.model.family), run.recipe.server.launch
+    if (launch.args if launch else {}).get("tool_call_parser", family.tool_parser):
+        return
+    if count := run.prompts_with_tools():
+        fix = (
+            "Name SGLang's parser for this model in server.launch.args.tool_call_parser"
+            if launch
+            else "The server must have been started with --tool-call-parser, which preflight checks"
+        )
+        log.warning(
+            "%s prompts have tools, and tracemill knows no tool parser for this model. Without one, each reply that "
+            "calls a tool is quarantined as tool_call_invalid. %s.",
+            *(f"{count:,}", fix),
+        )
+
+
+def _missing_work(run: Run, selection: list[str], index: journal.Index) -> tuple[Work, Counter[str], bool]:
+    """The unfinished prompts, how many of each source's have no reply that counts, and if a wrong prompt is why."""
+    rules, fresh, start, mended = Rules(run), Counter[str](), 0, False
+    journals: dict[tuple[str, ...], int] = {(): 0}
+    files: set[str] = set()
+    parts, sources = [], {source.label: number for number, source in enumerate(run.recipe.sources)}
+
+    def lookup(key: str) -> Sequence[Generation]:
+        records = index.lookup(key)
+        files.update([record.file for record in records])
+        return records
+
+    for key in selection:
+        table, found = read_table(run.storage, key), []
+        for row, prompt in enumerate(prompts_in(table)):
+            files.clear()
+            index.wrong_prompts = 0
+            if Request in [type(advance(prompt, sample, lookup, rules)) for sample in range(rules.sampling.samples)]:
+                first_key, turns = int(rules.key(prompt, 0, None, 0, 0)[:16], 16), len(prompt.script.follow_ups) + 1
+                needs = journals.setdefault(tuple(sorted(files)), len(journals))
+                found.append((row, first_key, sources[prompt.source], turns, needs))
+                fresh[prompt.source] += not files or index.wrong_prompts > 0
+                mended |= index.wrong_prompts > 0
+        columns = np.array(found, _FOUND)
+        conversations, answered = (table[name].to_numpy()[columns["row"]] for name in ("exact", "answered"))
+        parts.append((columns["row"] + start, conversations, answered, columns))
+        start += len(table)
+    places, conversations, answered, columns = map(np.concatenate, zip(*parts, strict=True))
+    work = Work(
+        places,
+        conversations,
+        columns["key"],
+        columns["source"],
+        columns["turns"],
+        answered,
+        columns["needs"],
+        [*journals],
+    )
+    return work, fresh, mended
+
+
+def _write_chunks(run: Run, selection: list[str], work: Work, replies: pa.Table, folder: str) -> list[Chunk]:
+    order = in_order(work, replies, long_first=may_sort_by_length(run.recipe))
+    size, first_keys = max(run.recipe.generate.chunk_size, -(-len(order) // _MOST_CHUNKS)), work.first_key[order]
+    edges = [0]
+    while edges[-1] < len(order):
+        end = min(len(order), edges[-1] + size)
+        while end < len(order) and first_keys[end] == first_keys[end - 1]:
+            end += 1
+        edges.append(end)
+
+    ranks, chunks, start = np.argsort(order), [], 0
+    with tempfile.TemporaryDirectory() as scratch:
+        scatter = Scatter(Path(scratch), PROMPTS)
+        for key in selection if len(order) else ():
+            table = read_table(run.storage, key)
+            here = slice(*np.searchsorted(work.place, [start, start + len(table)]))
+            buckets = np.searchsorted(edges, ranks[here], side="right") - 1
+            scatter.add(table.take(work.place[here] - start), buckets, ranks[here])
+            start += len(table)
+        for number, (first, end) in enumerate(pairwise(edges)):
+            key, prompts = f"{folder}/chunks/{number:05d}.parquet", scatter.take(number)
+            run.storage.put(key, to_parquet(prompts))
+            label = f"chunk {number + 1} of {len(edges) - 1}: {len(prompts):,} prompts"
+            files = {file for needs in set(work.needs[order[first:end]].tolist()) for file in work.journals[needs]}
+            chunks.append(Chunk(number, label, dict(Counter(values(prompts["source"]))), key, sorted(files)))
+    return chunks

@@ -1,0 +1,83 @@
+"""Which staged prompts a run uses: de-duplication across sources, and each source's limit."""
+
+import logging
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tracemill.dataset.records import seeded_order
+from tracemill.dataset.runs.results import InputCounts, Run, Staged
+from tracemill.dataset.storage.tables import read_table, to_parquet
+
+log = logging.getLogger(__name__)
+
+
+def select(run: Run, replies: pa.Table, folder: str) -> tuple[dict[str, InputCounts], list[str]]:
+    """Write the selected prompts below `folder`. `replies` has the source and conversation of all that is paid for."""
+    column = "loose" if run.recipe.dedupe == "normalized" else "exact"
+    taken = np.empty(0, np.uint64)
+    counts, files = {}, []
+    for source, staged in zip(run.recipe.sources, run.staged(), strict=True):
+        hashes = [read_table(run.storage, part, ["exact", "loose"]) for part in staged.parts]
+        exact, identity = (
+            np.concatenate([np.empty(0, np.uint64), *(table[name].to_numpy() for table in hashes)])
+            for name in ("exact", column)
+        )
+        # What has been paid for goes first, so that new rows in a source never push it out.
+        unpaid = ~np.isin(exact, replies.filter(pc.equal(replies["source"], source.label))["conversation"].to_numpy())
+        order = np.lexsort(
+            [seeded_order(exact, source.seed), unpaid] if source.shuffle and not staged.sampled else [unpaid]
+        )
+        chosen = _first_distinct(order, identity, taken, run.settings.limits[source.label])
+        if source.limit and len(chosen) < source.limit:
+            why = (
+                "it has no more"
+                if staged.reading.whole
+                else "earlier sources have the others that were read. Put it before them"
+            )
+            log.warning(
+                "%s: the limit of %s is not met. It gives %s prompts: %s.",
+                source.label,
+                f"{source.limit:,}",
+                f"{len(chosen):,}",
+                why,
+            )
+        taken = np.concatenate([taken, identity[chosen]])
+        repeats = np.isin(identity, taken)
+        filtered = {**staged.filtered, "limit": int((~repeats).sum())}
+        duplicates = int(repeats.sum()) - len(chosen)
+        if rows := run.settings.trial:  # a sample of the full run's prompts, so that none of it is wasted
+            filtered["trial"] = max(0, len(chosen) - rows)
+            chosen = chosen[np.argsort(seeded_order(exact[chosen], "trial"))[:rows]]
+        counts[source.label] = InputCounts(
+            read=staged.read,
+            selected=len(chosen),
+            duplicate=duplicates,
+            filtered=sum(filtered.values()),
+            rejected=staged.rejected,
+            filtered_by={reason: count for reason, count in filtered.items() if count},
+        )
+        files += _copy(run, staged, np.sort(chosen), [len(table) for table in hashes], folder)
+    return counts, files
+
+
+def _first_distinct(
+    order: NDArray[np.intp], identity: NDArray[np.uint64], taken: NDArray[np.uint64], limit: int | None
+) -> NDArray[np.intp]:
+    free = order[~np.isin(identity[order], taken)]
+    return free[np.sort(np.unique(identity[free], return_index=True)[1])[:limit]]
+
+
+def _copy(run: Run, staged: Staged, rows: NDArray[np.intp], sizes: list[int], folder: str) -> list[str]:
+    files, start = [], 0
+    for number, (part, size) in enumerate(zip(staged.parts, sizes, strict=True)):
+        here = rows[slice(*np.searchsorted(rows, [start, start + size]))] - start
+        start += size
+        if len(here) == size:
+            files.append(part)
+        elif len(here):
+            files.append(f"{folder}/selection/{staged.source}-{number:05d}.parquet")
+            run.storage.put(files[-1], to_parquet(read_table(run.storage, part).take(here)))
+    return files

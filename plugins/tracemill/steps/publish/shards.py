@@ -1,0 +1,119 @@
+"""The chosen records as Parquet shards: shuffled, of bounded size, and built in bounded memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemill.dataset import journal
+from tracemill.dataset.records import DATA, QUARANTINE, REJECTED, Trace, openai_message, seeded_order
+from tracemill.dataset.runs.results import Run, Validation
+from tracemill.dataset.storage.scatter import Scatter, groups
+from tracemill.dataset.storage.tables import hashes, id_lists, read_table, to_parquet, values, write_parquet
+from tracemill.model.checks import read_reply
+
+_BYTES_PER_TOKEN = 13  # in memory: an id, its mask, and its text in two columns
+_ROW_GROUP = 500
+_BUCKETS = 4  # in a shard, since sorting one takes three times its size
+_STEMS = {"train": "data/train", "validation": "data/validation", None: "quarantine/part"}
+
+
+@dataclass(frozen=True)
+class Shard:
+    stem: str
+    number: int
+    rows: pa.Table
+    parquet: bytes | Path  # a file lasts until the next shard is made
+    split: str | None = None
+
+    @property
+    def path(self) -> str:
+        return f"{self.stem}-{self.number:05d}.parquet"
+
+
+def row_shards(run: Run, validation: Validation, scratch: Path) -> Iterator[Shard]:
+    verdicts, output = read_table(run.storage, validation.verdicts).combine_chunks(), run.recipe.output
+    limit = int(output.shard_mb * 2**20)
+    kept = pc.list_value_length(verdicts["reasons"]).to_numpy() == 0
+    # By the conversation's id alone, so that it stays together, and on its side in every version.
+    held_out = seeded_order(hashes(verdicts["conversation_id"]), "split") / 2**64 < output.validation_share
+    members_of = {"train": kept & ~held_out, "validation": kept & held_out, None: ~kept}
+
+    ranks = np.argsort(np.argsort(seeded_order(hashes(verdicts["id"]), run.recipe.sampling.seed)))
+    sizes = (verdicts["prompt_tokens"].to_numpy() + verdicts["output_tokens"].to_numpy() + 20) * _BYTES_PER_TOKEN
+    buckets, splits = np.zeros(len(verdicts), np.int64), list[str | None]()
+    for split, members in members_of.items():
+        rows = np.flatnonzero(members)[np.argsort(ranks[members])]
+        shards, parts = np.divmod(np.cumsum(sizes[rows], dtype=np.int64) * _BUCKETS // limit, _BUCKETS)
+        used, numbers = np.unique(shards, return_inverse=True)
+        buckets[rows] = (len(splits) + numbers) * _BUCKETS + parts
+        # Quarantine gets a file even when empty, so that a reader's glob finds one.
+        splits += [split] * max(len(used), split is None)
+
+    scatter = Scatter(scratch, QUARANTINE)
+    files = verdicts["file"].combine_chunks().dictionary_encode()
+    for number, rows in groups(files.indices.to_numpy()):
+        traces = journal.read_traces(run.storage, files.dictionary[number].as_py())
+        scatter.add(_build(run, verdicts.take(rows), traces), buckets[rows], ranks[rows])
+    del verdicts
+
+    numbering, file = {split: count() for split in members_of}, scratch / "shard.parquet"
+    for number, split in enumerate(splits):
+        table = pa.concat_tables(scatter.take(number * _BUCKETS + part) for part in range(_BUCKETS))
+        for part in _within(limit, table.select(DATA.names) if split else table, file):
+            yield Shard(_STEMS[split], next(numbering[split]), part, file, split)
+        del table, part  # before the next is loaded
+
+
+def rejected_shards(run: Run) -> Iterator[Shard]:
+    parts = [part for staged in run.staged() for part in staged.rejected_parts]
+    tables = (read_table(run.storage, part) for part in parts) if parts else [REJECTED.empty_table()]
+    for number, table in enumerate(tables):
+        yield Shard("rejected/part", number, table, to_parquet(table))
+
+
+def _within(limit: int, table: pa.Table, path: Path) -> Iterator[pa.Table]:
+    """The table, halved until each part is within the limit or holds one row. `path` holds the part just yielded."""
+    write_parquet(table, path, _ROW_GROUP)
+    if path.stat().st_size <= limit or len(table) <= 1:
+        yield table
+    else:
+        yield from _within(limit, table.slice(0, len(table) // 2), path)
+        yield from _within(limit, table.slice(len(table) // 2), path)
+
+
+def _build(run: Run, verdicts: pa.Table, traces: dict[str, Trace]) -> pa.Table:
+    ids, masks = [], []
+    texts: dict[str, list[Any]] = {name: [] for name in ("reasoning", "content", "messages", "tools", "error")}
+    for record, spans in zip(values(verdicts["record"]), values(verdicts["spans"]), strict=True):
+        trace = _as_chosen(traces[record], spans[-1] - spans[-2])
+        ids.append(np.concatenate([trace.prompt_ids, trace.output_ids]))
+        masks.append(np.zeros(len(ids[-1]), np.int8))
+        for start, end in zip(spans[::2], spans[1::2], strict=True):
+            masks[-1][start:end] = 1
+        reading = read_reply(run.chat, trace)
+        reply = reading.message()
+        said = (*reading.asked, reply) if len(trace.output_ids) else reading.asked
+        texts["reasoning"].append(reply.reasoning_content or "")
+        texts["content"].append(reply.content)
+        texts["messages"].append([openai_message(message) for message in said])
+        texts["tools"].append(msgspec.json.encode(trace.tools).decode() if trace.tools else None)
+        texts["error"].append(trace.generation.error)
+    columns = texts | {"input_ids": id_lists(ids, np.int32), "loss_mask": id_lists(masks, np.int8)}
+    return pa.table(
+        [columns[name] if name in columns else verdicts[name] for name in QUARANTINE.names], schema=QUARANTINE
+    )
+
+
+def _as_chosen(trace: Trace, length: int) -> Trace:
+    """A reply that is over a since-lowered max_total_tokens ends where that limit would have ended it."""
+    if length == len(trace.output_ids):
+        return trace
+    generation = msgspec.structs.replace(trace.generation, finish_reason="length")
+    return msgspec.structs.replace(trace, generation=generation, output_ids=trace.output_ids[:length], parsed=None)

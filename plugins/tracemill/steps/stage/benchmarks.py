@@ -1,0 +1,96 @@
+"""The prompts of the `exclude` sets, and whether a prompt holds one of them."""
+
+import math
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from tracemill.dataset.records import Script
+
+Words = tuple[str, ...]
+
+# Chinese and Japanese have no spaces, so each character counts as a word.
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+_SHORTEST_CONTAINED = 6  # words; a shorter benchmark item matches only a whole turn
+_MANY_SHARE, _MANY_LEAST, _MANY_MOST = 0.02, 3, 20  # items
+_MOST_SHARED = 0.25  # of a run's words
+
+
+def normalized(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+
+
+class Benchmarks:
+    def __init__(self, scripts: Iterable[Script], length: int) -> None:
+        self._length, self._anchor = length, min(length, _SHORTEST_CONTAINED)
+        self._whole: set[Words] = set()
+        self._runs: set[int] = set()
+        self._lengths: dict[int, set[int]] = {}  # of the runs, by their first few words
+        items = {turns for script in scripts if (turns := tuple(_user_words(script)))}
+        shared = self._shared_runs(items)
+        for turns in items:
+            masks = [self._mask(words, shared) for words in turns]
+            for words, mask in zip(turns, masks, strict=True):
+                if all(map(all, masks)):  # it has no words of its own, so all of it must be there
+                    self._add_whole(words)
+                elif not all(mask):
+                    self._add(words, mask)
+
+    def match(self, script: Script) -> str | None:
+        """The words that a user's turn shares with an item, if any."""
+        for words in _user_words(script) if self._runs or self._whole else ():
+            if words in self._whole:
+                return " ".join(words)
+            for start in range(len(words) - self._anchor + 1):
+                for length in self._lengths.get(hash(words[start : start + self._anchor]), ()):
+                    if hash(run := words[start : start + length]) in self._runs:
+                        return " ".join(run)
+        return None
+
+    def _shared_runs(self, items: set[tuple[Words, ...]]) -> set[int]:
+        """Those of an instruction or a header that many items have. Any prompt may have it, so it is no evidence."""
+        counts, at_edges = Counter[int](), set[int]()
+        for turns in items:
+            runs = {run for words in turns for run in self._padded_runs(words)}
+            counts.update(map(hash, runs))
+            at_edges.update(hash(run) for run in runs if not (run[0] and run[-1]))
+        many = max(2, min(len(items), _MANY_MOST, max(_MANY_LEAST, math.ceil(_MANY_SHARE * len(items)))))
+        # Many questions begin or end with the same word or two by chance.
+        return {run for run, count in counts.items() if count >= max(many, len(items) / 2 * (run in at_edges))}
+
+    def _padded_runs(self, words: Words) -> Iterator[Words]:
+        padding = ("",) * (_SHORTEST_CONTAINED - 1)
+        padded = (*padding, *words, *padding)
+        return (padded[start : start + _SHORTEST_CONTAINED] for start in range(len(words) + len(padding)))
+
+    def _mask(self, words: Words, shared: set[int]) -> list[bool]:
+        """Which words are in a shared run."""
+        mask = [False] * len(words)
+        for end, run in enumerate(self._padded_runs(words), 1):
+            if hash(run) in shared:
+                for at in range(max(0, end - _SHORTEST_CONTAINED), min(end, len(words))):
+                    mask[at] = True
+        return mask
+
+    def _add(self, words: Words, mask: list[bool]) -> None:
+        start, end = mask.index(False), len(words) - mask[::-1].index(False)
+        starts = range(start, end - self._length + 1)
+        own = [at for at in starts if sum(mask[at : at + self._length]) <= _MOST_SHARED * self._length]
+        for at in own:
+            self._add_whole(words[at : at + self._length])
+        if not own:
+            self._add_whole(words[start:end])
+            self._add_whole(words)
+
+    def _add_whole(self, words: Words) -> None:
+        if len(words) < self._anchor:
+            self._whole.add(words)
+        else:
+            self._runs.add(hash(words))
+            self._lengths.setdefault(hash(words[: self._anchor]), set()).add(len(words))
+
+
+def _user_words(script: Script) -> Iterator[Words]:
+    texts = (normalized(message.content) for message in script.said if message.role == "user")
+    return (words for text in texts if (words := tuple(_WORD.findall(text))))

@@ -1,0 +1,44 @@
+"""How much of a source a run needs, so that a limit spares reading the rest."""
+
+from dataclasses import dataclass
+
+import pyarrow.compute as pc
+
+from tracemill.dataset import journal
+from tracemill.dataset.runs.results import Run
+from tracemill.dataset.storage.tables import hashes
+from tracemill.recipe import Source
+
+LEAST_ROWS = 20_000  # a source this small is always read whole, so that its counts are complete
+LEAST_SAMPLED_ROWS = 100_000
+_OVERLAP_WITH_UNLIMITED = 100_000
+
+
+@dataclass(frozen=True)
+class Extent:
+    prompts: int  # distinct ones
+    sampled: bool  # they are a sample of the whole, rather than its first
+
+
+def extent_of(run: Run, source: Source) -> Extent | None:
+    """None: all of it."""
+    limits, dataset = run.settings.limits, run.dataset()
+    if (limit := limits[source.label]) is None:
+        return None
+    # A sample of the whole source is another than one drawn by position, and a data set keeps the one it has.
+    if source.shuffle and source.label in dataset.selected and source.label not in dataset.sampled:
+        return None
+    # At worst, each prompt of an earlier source is a duplicate of one of these.
+    earlier = list(limits)[: list(limits).index(source.label)]
+    needed = limit + sum(min(limits[label] or _OVERLAP_WITH_UNLIMITED, _OVERLAP_WITH_UNLIMITED) for label in earlier)
+    step = 1 << max(12, needed.bit_length() - 3)  # so that a nightly top-up seldom stages again
+    return Extent(-(-needed // step) * step, source.shuffle)
+
+
+def paid_for(run: Run, label: str) -> set[int]:
+    """The source's prompts that have a reply. They keep their place, so reading goes on until they are found."""
+    paid: set[int] = set()
+    for file in journal.compact(run.storage):
+        table = journal.read_generations(run.storage, file)
+        paid.update(hashes(table.filter(pc.equal(table["source"], label))["conversation"]).tolist())
+    return paid

@@ -1,0 +1,95 @@
+"""The scripts in a source's rows, as far as its split and its filters let them through."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+
+from tracemill.dataset.records import FollowUp, Message, Script
+from tracemill.errors import FatalError
+from tracemill.recipe import Source
+from tracemill.sources.formats import Reader
+from tracemill.sources.locate import Located
+from tracemill.sources.rows import BadRow, NotAPrompt, Row, Unreadable
+from tracemill.sources.sampling import Sampler
+from tracemill.sources.script import to_script
+from tracemill.sources.shapes import Found, Shapes
+from tracemill.sources.splits import EVERY_SPLIT, split_named
+from tracemill.steps.stage.extent import LEAST_SAMPLED_ROWS
+from tracemill.steps.stage.where import Where
+
+
+class Rows:
+    """A source's rows, and the scripts in those that its filters let through."""
+
+    def __init__(self, source: Source, located: Located, benchmark: bool = False) -> None:
+        self.source, self._located = source, located
+        self.shapes, self.where = Shapes(source, text_only=benchmark), Where(source.where)
+        self._split = None if located.has_split or source.split == EVERY_SPLIT else source.split
+        self.splits: set[str] = set()  # in a `split` column
+        self.file = ""
+        self.warnings: list[str] = []
+
+    def in_order(self, in_parts: bool = False) -> Iterator[tuple[str, int, Row]]:
+        """Each with its file, and its number in the source."""
+        reader, number = (
+            Reader(self.source.format, self.source.encoding, self.shapes.is_header, self.warnings.append),
+            0,
+        )
+        for file in self._located.files():
+            self.file = file.name
+            for row in file.rows(reader, in_parts):
+                yield file.name, (number := number + 1), row
+
+    def sampler(self) -> Sampler | None:
+        """For a source that is large, and all Parquet."""
+        files = self._located.files()
+        if not all(file.is_parquet for file in files):
+            return None
+        sampler = Sampler(files)
+        return sampler if sampler.total > LEAST_SAMPLED_ROWS else None
+
+    def script(self, row: Row) -> tuple[Found, Script]:
+        if row.problem:
+            raise BadRow(row.problem)
+        if isinstance(split := row.values.get("split"), str) and len(self.splits) < 10:
+            self.splits.add(split_named(split))
+        if self._split and isinstance(split, str) and split_named(split) != split_named(self._split):
+            raise NotAPrompt("split")
+        if not self.where.passes(row.values):
+            raise NotAPrompt("where")
+        found = self.shapes.read(row.values)
+        return found, to_script(found.messages, found.tools, self.source)
+
+    @contextmanager
+    def refusing(self, kind: str) -> Iterator[None]:
+        try:
+            yield
+        except Unreadable as error:
+            raise FatalError(f"{kind} {self.source.label}, {error.file or self.file}: {error}.") from None
+        if self._split and split_named(self._split) != "train" and not self.splits:
+            raise FatalError(
+                f"{kind} {self.source.label} has no split {self._split!r}: neither its files' names nor a `split` "
+                "column tell of one. Remove `split` to read it whole."
+            )
+
+
+def benchmark_scripts(source: Source, located: Located) -> Iterator[Script]:
+    """A row that can't be read would let its benchmark item through, so it stops the run."""
+    rows, count = Rows(source, located, benchmark=True), 0
+    with rows.refusing("Exclude set"):
+        for file, _, row in rows.in_order():
+            try:
+                found, script = rows.script(row)
+                # A question leaks even without its options or passage. An instruction without its input doesn't.
+                if found.question and found.column != "instruction":
+                    bare = FollowUp((Message("user", found.question),))
+                    script = msgspec.structs.replace(script, follow_ups=(*script.follow_ups, bare))
+                yield script
+                count += 1
+            except NotAPrompt:
+                continue
+            except BadRow as error:
+                raise FatalError(f"Exclude set {source.label}, {file}, row {row.position}: {error}.") from None
+    if not count:
+        raise FatalError(f"Exclude set {source.label} has no rows. Check its path and filters.")

@@ -1,0 +1,90 @@
+"""Whether a run may publish. Each failure says what to change."""
+
+from collections.abc import Iterator
+
+from tracemill.dataset.runs.closing import closed
+from tracemill.dataset.runs.results import OutputCounts, ReplaySummary, Run
+from tracemill.dataset.versions.manifest import Manifest
+from tracemill.recipe.schema import Drift, Validate
+
+_ENOUGH_TO_COMPARE = 100  # rows; fewer differ by chance
+
+
+def failed_gates(
+    run: Run, total: OutputCounts, sources: dict[str, OutputCounts], replay: ReplaySummary, previous: Manifest | None
+) -> list[str]:
+    if total.pending and not (reason := closed(run)):
+        return [
+            f"{total.pending:,} selected prompts have no finished generation. Clear the failed chunks, or start "
+            "a new run; either generates only what is missing."
+        ]
+    if total.pending and not total.published + total.quarantined:
+        return [
+            f"No prompt was finished before the run ended: {reason}. Run again, with a larger budget if it has one."
+        ]
+    gates = run.recipe.validation
+    failures = list(_shares(gates, total, "rows"))
+    if len(sources) > 1:
+        failures += [f for name, counts in sources.items() for f in _shares(gates, counts, f"rows of source {name}")]
+    failures += [
+        f"{count:,} rows fail the check {check}, whose policy is `fail`. Mend the cause, or set "
+        f"validate.checks.{check} to quarantine."
+        for check, count in total.faults.items()
+        if gates.policy(check) == "fail"
+    ]
+    if replay.status == "mismatch" and gates.replay.on_mismatch == "fail":
+        failures.append(
+            f"Replay: stored ids score {replay.worst:.3f} off their generation, over the tolerance of "
+            f"{replay.tolerance:.2g}. Discard the sessions {', '.join(replay.sessions)}, or set a higher "
+            "validate.replay.tolerance."
+        )
+    # Where reasoning was not captured before and is now, every figure is meant to move.
+    if gates.drift and previous and (previous.model["markers"] or not run.settings.model.markers):
+        failures += _drifts(gates.drift, previous, total, sources)
+    if not total.published and not failures:
+        failures.append(f"Every row is quarantined ({_faults(total)}), so there is nothing to publish.")
+    return failures
+
+
+def _shares(gates: Validate, counts: OutputCounts, what: str) -> Iterator[str]:
+    rows = counts.published + counts.quarantined
+    if rows and counts.faulty / rows > gates.max_quarantined:
+        yield (
+            f"{counts.faulty:,} of {rows:,} {what} ({counts.faulty / rows:.0%}) are quarantined, over "
+            f"validate.max_quarantined ({gates.max_quarantined}): {_faults(counts)}. Mend the cause, raise the "
+            "gate, or set that check to `keep`."
+        )
+    if rows and counts.truncated / rows > gates.max_truncated:
+        yield (
+            f"{counts.truncated:,} of {rows:,} {what} ({counts.truncated / rows:.0%}) are truncated, over "
+            f"validate.max_truncated ({gates.max_truncated}). Raise sampling.max_new_tokens, which continues "
+            "only those replies, or raise the gate."
+        )
+
+
+def _drifts(limits: Drift, previous: Manifest, total: OutputCounts, sources: dict[str, OutputCounts]) -> Iterator[str]:
+    """Source by source, since adding a source rightly moves the whole."""
+    pairs = {f"source {s.name}": (s.output, sources[s.name]) for s in previous.sources if s.name in sources}
+    if len(pairs) == len(sources) == len(previous.sources) > 1:
+        pairs["the data set"] = (previous.statistics, total)
+    for what, (old, new) in pairs.items():
+        if min(old.published, new.published) < _ENOUGH_TO_COMPARE:
+            continue
+        reasoning = [old.reasoning_share, new.reasoning_share]
+        lengths = [counts.median_output_tokens for counts in (old, new)]
+        quarantine = [old.quarantine_share, new.quarantine_share]
+        for name, moved, (before, now), style in (
+            ("reasoning_share", abs(reasoning[1] - reasoning[0]), reasoning, ".0%"),
+            ("median_length", max(lengths) / min(lengths), lengths, ",.0f"),
+            ("quarantine_share", quarantine[1] - quarantine[0], quarantine, ".0%"),
+        ):
+            if moved > getattr(limits, name):
+                yield (
+                    f"The {name.replace('_', ' ')} of {what} went from {before:{style}} in version {previous.version} "
+                    f"to {now:{style}}. If you expect that, raise validate.drift.{name}, or set validate.drift: false "
+                    "for one run."
+                )
+
+
+def _faults(counts: OutputCounts) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.faults.items())

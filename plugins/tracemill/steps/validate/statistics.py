@@ -1,0 +1,61 @@
+"""Counts over the chosen rows."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tracemill.dataset.runs.results import Lengths, OutputCounts
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass
+class Course:
+    """What became of one source's conversations."""
+
+    endings: Counter[str]
+    pending: int = 0
+    resampled: int = 0
+
+
+def count_rows(verdicts: pa.Table, courses: dict[str, Course]) -> tuple[OutputCounts, dict[str, OutputCounts]]:
+    columns = ["source", "finish_reason", "prompt_tokens", "output_tokens", "reasoning_tokens", "faults"]
+    kept = pc.equal(pc.list_value_length(verdicts["reasons"]), 0)
+    frame = verdicts.select(columns).append_column("kept", kept).to_pandas()
+    everything = Course(
+        sum((course.endings for course in courses.values()), Counter()),
+        sum(course.pending for course in courses.values()),
+        sum(course.resampled for course in courses.values()),
+    )
+    by_source = {name: _count(frame[frame["source"] == name], course) for name, course in courses.items()}
+    return _count(frame, everything), by_source
+
+
+def lengths(verdicts: pa.Table) -> Lengths:
+    reasoning, output = verdicts["reasoning_tokens"].to_numpy(), verdicts["output_tokens"].to_numpy()
+    bins = (np.bincount(np.frexp(tokens)[1]).tolist() for tokens in (reasoning, output - reasoning))
+    return Lengths(*({bits: count for bits, count in enumerate(counts) if count} for counts in bins))
+
+
+def _count(rows: "pd.DataFrame", course: Course) -> OutputCounts:
+    kept, cut = rows[rows["kept"]], rows["finish_reason"] == "length"
+    return OutputCounts(
+        published=len(kept),
+        quarantined=len(rows) - len(kept),
+        pending=course.pending,
+        truncated=int(cut.sum()),
+        faulty=int((~rows["kept"] & ~cut).sum()),
+        resampled=course.resampled,
+        generated_tokens=int(rows["output_tokens"].sum()),
+        faults={str(name): int(count) for name, count in rows["faults"].explode().value_counts().items()},
+        endings=dict(course.endings),
+        output_tokens=int(kept["output_tokens"].sum()),
+        reasoning_tokens=int(kept["reasoning_tokens"].sum()),
+        median_output_tokens=float(kept["output_tokens"].median()) if len(kept) else 0,
+        longest_row=int((kept["prompt_tokens"] + kept["output_tokens"]).max()) if len(kept) else 0,
+    )

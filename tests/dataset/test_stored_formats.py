@@ -1,0 +1,132 @@
+"""A data set stored in format 1. Never rewrite it: a release that can't use it has broken users' data."""
+
+import hashlib
+import json
+import random
+import shutil
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests.support.project import cli
+from tracemill import pull
+from tracemill.dataset import journal, keys
+from tracemill.dataset.journal.files import encode_segment, read_generations, read_traces
+from tracemill.dataset.pages import render_report
+from tracemill.dataset.runs.results import DATASET, Dataset, Run, current_run, run_key
+from tracemill.dataset.storage import documents, open_storage
+from tracemill.dataset.storage.tables import to_parquet
+from tracemill.dataset.versions.manifest import open_version
+from tracemill.errors import FatalError
+from tracemill.recipe import load_recipe
+from tracemill.recipe.connections import Connections
+from tracemill.recipe.schema import Output
+from tracemill.steps.pipeline import run_recipe
+
+
+@pytest.fixture
+def sample(tmp_path):
+    return shutil.copytree(Path(__file__).parents[1] / "data/format-1", tmp_path / "sample")
+
+
+def test_its_version_and_its_run_open_whole(sample):
+    uri = str(sample / "out/sample")
+    assert "4 published and 1 quarantined" in cli("verify", uri)
+    assert pull(uri, sample / "pulled", "specforge").rows == 4
+    assert "Published" in render_report(current_run(open_storage(uri), Connections()))
+
+
+def test_its_keys_still_match_so_nothing_is_generated_again(sample):
+    assert list(sample.glob("out/sample/work/journal/**/*.seg")) and list(
+        sample.glob("out/sample/work/journal/**/*.parquet")
+    )
+    recipe = load_recipe(sample / "sample.yaml")  # its server is a closed port
+    before = pull(recipe.uri, sample / "before", "specforge")
+    run_recipe(recipe)
+    assert open_version(recipe.uri)[1].counts.pending == 0
+    assert pull(recipe.uri, sample / "after", "specforge").rows == before.rows
+    rows = [sorted(map(json.loads, (sample / name / "train.jsonl").open()), key=str) for name in ("before", "after")]
+    assert rows[0] == rows[1]
+
+
+def test_a_new_output_key_changes_a_versions_name_only_where_it_is_set(sample):
+    class Later(Output):
+        compression: str = "zstd"
+
+    run = current_run(open_storage(str(sample / "out/sample")), Connections())
+    chosen = json.loads(run.storage.get(run.key("validation.json")))["chosen"]
+    version = open_version(run.storage.uri)[1].version
+    output = run.recipe.output.model_dump()
+    assert version.endswith(keys.version_content(chosen, Later(**output), False, ()))
+    assert not version.endswith(keys.version_content(chosen, Later(**output, compression="lz4"), False, ()))
+
+
+def test_a_new_sampling_value_changes_keys_only_where_it_is_set(sample, monkeypatch):
+    monkeypatch.setitem(keys.NEUTRAL_SAMPLING, "typical_p", 1.0)
+    model = current_run(open_storage(str(sample / "out/sample")), Connections()).settings.model
+    released, neutral, changed = (
+        keys.settings_key(msgspec.structs.replace(model, sampling=added | model.sampling), {}, 0, 0)
+        for added in ({}, {"typical_p": 1.0}, {"typical_p": 0.9})
+    )
+    assert released == neutral != changed
+
+
+def test_a_journal_that_lacks_later_columns_gives_the_same_version(sample):
+    recipe = load_recipe(sample / "sample.yaml")
+    run_recipe(recipe)
+    storage, version = open_storage(recipe.uri), open_version(recipe.uri)[1].version
+    for key in journal.compact(storage):
+        table = pq.read_table(pa.BufferReader(storage.get(key)))
+        data = to_parquet(table.drop_columns(["reasoning_tokens", "faults", "checked_with", "logprobs"]))
+        storage.put(f"{key.rpartition('/')[0]}/{hashlib.sha256(data).hexdigest()}.parquet", data)
+        storage.delete([key])
+    run_recipe(recipe)
+    assert open_version(recipe.uri)[1].version == version and not storage.list("work/damaged")
+
+
+def test_segments_of_two_releases_in_one_chunk_are_all_kept(sample):
+    storage = open_storage(str(sample / "out/sample"))
+    traces = [trace for key in journal.compact(storage) for trace in read_traces(storage, key).values()]
+    chunk = journal.folder("mixed", 0)
+    storage.put(f"{chunk}/a/0.seg", encode_segment(traces[:1]))
+    older = pa.ipc.open_stream(encode_segment(traces[1:])[38:]).read_all().drop_columns(["tools", "faults"])
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), older.schema) as stream:
+        stream.write_table(older)
+    body = b"\1" + bytes(sink.getvalue())
+    storage.put(f"{chunk}/b/0.seg", b"TMSEG" + hashlib.sha256(body).digest() + body)
+    files = journal.compact(storage, chunk)
+    assert sum(len(read_generations(storage, key)) for key in files) == len(traces)
+    kept = {id_: trace.output_ids.tolist() for key in files for id_, trace in read_traces(storage, key).items()}
+    assert kept == {trace.generation.id: trace.output_ids.tolist() for trace in traces}
+
+
+@pytest.mark.parametrize("path", ["priority", "model.audio_ids", "recipe.output.compression"])
+def test_a_run_from_a_newer_release_names_that_release(sample, path):
+    uri = str(sample / "out/sample")
+    run = current_run(open_storage(uri), Connections())
+    settings = json.loads(run.storage.get(run.key("settings.json"))) | {"release": "7.1.0"}
+    *sections, name = path.split(".")
+    section = settings
+    for step in sections:
+        section = section[step]
+    section[name] = 1
+    run.storage.put(run_key("newer", "settings.json"), json.dumps(settings).encode())
+    with pytest.raises(FatalError, match=rf"{name}.*Install tracemill 7\.1\.0"):
+        Run.open({"uri": uri, "connection": None, "run": "newer"}, Connections())
+
+
+def test_a_flipped_bit_in_a_json_work_file_is_never_believed(sample):
+    storage, chance = open_storage(str(sample / "out/sample")), random.Random(0)
+    dataset = documents.update(storage, DATASET, Dataset, lambda old: msgspec.structs.replace(old, epoch=3))
+    intact, named = storage.get(DATASET), 0
+    for at in range(len(intact)):
+        data = bytearray(intact)
+        data[at] ^= 1 << chance.randrange(8)
+        try:
+            assert documents.decode(bytes(data), Dataset, DATASET) == dataset
+        except FatalError as error:
+            named += DATASET in str(error)
+    assert named > 0.9 * len(intact)

@@ -1,0 +1,43 @@
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.hub import Hub
+from tracemill.dataset.storage.tables import prompts_in, read_table
+
+
+@pytest.fixture
+def select(project):
+    """Stage and plan these sources, and tell what came of it."""
+
+    def run(*sources):
+        planned = project.set(sources=list(sources)).planned()
+        prompts = [p for key in planned.plan().selection for p in prompts_in(read_table(planned.storage, key))]
+        parts = [part for staged in planned.staged() for part in staged.rejected_parts]
+        return SimpleNamespace(
+            prompts=prompts,
+            texts=[prompt.script.opening[-1].content for prompt in prompts],
+            ids=[prompt.source_id for prompt in prompts],
+            rejected=[row for part in parts for row in read_table(planned.storage, part).to_pylist()],
+            counts=list(planned.plan().sources.values()),
+            staged=planned.staged(),
+        )
+
+    return run
+
+
+@pytest.fixture
+def select_file(project, select):
+    def run(name, content, **options):
+        (project.folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return select({"path": name, **options})
+
+    return run
+
+
+@pytest.fixture
+def hub():
+    server = Hub()
+    yield server
+    server.shutdown()
+    server.server_close()

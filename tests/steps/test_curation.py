@@ -1,0 +1,118 @@
+"""Custom checks, gates, resampling and the replay proof."""
+
+import json
+
+import pytest
+
+from tests.support.project import last_user_turn, questions
+from tracemill.dataset.runs.results import Validation, current_run
+from tracemill.errors import FatalError, UsageError
+
+CHECK = "def odd(row):\n    return {}\n"
+
+
+def test_a_custom_check_is_applied_to_stored_replies_when_its_code_changes(project, server):
+    (project.folder / "mine.py").write_text(CHECK.format('row.messages[0]["content"].endswith("1")'))
+    project.set(validate={"custom": {"oddity": "mine.py:odd"}}).run()
+    assert project.reasons() == {"Question 1": ["oddity"]}
+    server.stop()
+    (project.folder / "mine.py").write_text(CHECK.format('"2" in row.messages[0]["content"] and row.reasoning'))
+    project.run()
+    assert project.reasons() == {"Question 2": ["oddity"]}
+    project.set(validate={"checks": {"oddity": "keep"}}).run()
+    assert len(project.rows()) == 5 and project.manifest.statistics.faults == {"oddity": 1}
+
+
+def test_a_custom_check_that_raises_loses_no_generation(project, server, monkeypatch):
+    monkeypatch.syspath_prepend(project.folder)
+    (project.folder / "my_checks.py").write_text(CHECK.format("1 / 0"))
+    with pytest.raises(UsageError, match="my_checks has no function even"):
+        project.prompts(["One"]).set(validate={"custom": {"oddity": "my_checks:even"}}).run()
+    with pytest.raises(FatalError, match="The check oddity raised ZeroDivisionError"):
+        project.set(validate={"custom": {"oddity": "my_checks:odd"}}).run()
+    server.stop()
+    project.set(validate=None).run()
+    project.assert_matches(server.ledger, 1)
+
+
+def test_a_small_broken_source_cannot_hide_and_the_statistics_are_written(project):
+    project.prompts(questions(95)).prompts(questions(5, "[empty]"), "small.jsonl")
+    with pytest.raises(FatalError, match=r"^5 of 5 rows of source small \(100%\)"):
+        project.set(sources=[{"path": "set.jsonl"}, {"path": "small.jsonl"}]).run()
+    validation = current_run(project.storage, None).read("validation.json", Validation)
+    assert validation.sources["small"].faults == {"reasoning_empty": 5} and validation.total.published == 95
+
+
+@pytest.mark.parametrize(
+    ("reply", "share", "gate"),
+    [
+        ("<think>Hm</think>The answer is a good deal longer", 1, "reasoning_share"),
+        (f"<think>{'Let me think of 1 2 3. ' * 4}</think>{'The answer is 123. ' * 3}", 1, "median_length"),
+        ("No thought", 6, "quarantine_share"),
+    ],
+    ids=["reasoning", "length", "quarantine"],
+)
+def test_a_version_that_differs_from_the_last_is_held_back(project, server, reply, share, gate):
+    first = project.prompts(questions(150)).set(refresh="all").run()
+    assert project.run().version != first.version
+    before = project.manifest.version
+    server.b.respond = lambda text: reply if "Question" in text and len(server.ledger) % share == 0 else None
+    with pytest.raises(FatalError, match=rf"of source set went from .* in version {before} .*validate\.drift\.{gate}"):
+        project.run()
+    server.stop()  # the epoch has no version yet, so the next run keeps its generations
+    assert project.set(validate={"drift": False}).run().kind == "published"
+
+
+def test_resampling_is_bounded_counted_and_uses_new_seeds(project, server):
+    def flaky(text):
+        return "<think>Hm" if "Flaky" in text and sum("Flaky" in r["text"] for r in server.requests) < 3 else None
+
+    server.b.respond, server.b.flags = flaky, {"device": "cpu"}
+    project.prompts([*questions(8), "Flaky", "[unclosed]"]).run()
+    assert len(project.reasons()) == 2
+    project.set(validate={"resamples": 3}).run()
+    assert project.reasons() == {"[unclosed]": ["reasoning_unclosed"]} and "Flaky" in map(
+        last_user_turn, project.rows()
+    )
+    assert project.manifest.statistics.resampled == 2 + 3
+    assert len({request["sampling"]["sampling_seed"] for request in server.requests}) == len(server.requests) == 15
+    server.stop()
+    assert project.run().kind == "unchanged"
+
+
+def test_the_replay_proof_is_in_the_manifest_and_outlasts_its_run(project, server):
+    project.prompts([*questions(19), "[long]"]).set(generate={"chunk_size": 10})
+    project.set(validate={"replay": {"rows": 10, "max_tokens": 100}}).run()
+    replay = project.manifest.replay
+    assert (replay.status, replay.rows, replay.worst < 1e-6) == ("agrees", 20, True)
+    assert replay.tokens == sum(min(len(e["output"]), 100 - len(e["prompt"])) for e in server.ledger)
+    server.stop()
+    project.set(output={"shard_mb": 1}).run()
+    assert project.manifest.replay == replay
+
+
+def test_a_replay_mismatch_warns_unless_it_is_a_gate(project, server, caplog):
+    server.b.logprobs = "drifting"
+    project.run()
+    assert project.manifest.replay.status == "mismatch" and "Replay proof: mismatch (4 rows" in caplog.text
+    with pytest.raises(FatalError, match=f"Discard the sessions {project.manifest.servers[0].id}"):
+        project.set(validate={"replay": {"on_mismatch": "fail"}}).run()
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "sampling", "status"),
+    [
+        ({"logprobs": None}, {}, "not checked"),
+        ({"flavor": "vllm"}, {}, "not checked"),
+        ({"logprobs": "scaled"}, {}, "not checked"),
+        ({"logprobs": "scaled"}, {"temperature": 1}, "agrees"),
+        ({}, {"repetition_penalty": 1.1}, "not checked"),
+    ],
+)
+def test_a_server_that_cannot_replay_gives_not_checked(project_for, behaviour, sampling, status):
+    project, _ = project_for("qwen3", **behaviour)
+    project.set(sampling=sampling, validate={"replay": {"on_mismatch": "fail"}}).run()
+    assert (
+        json.loads(project.storage.get(f"versions/{project.manifest.version}/manifest.json"))["replay"]["status"]
+        == status
+    )

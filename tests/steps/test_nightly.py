@@ -1,0 +1,167 @@
+"""Top-ups, epochs, the guard against redoing work, budgets and housekeeping."""
+
+import os
+import shutil
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.project import Project, cli, last_user_turn, questions, wait_for
+from tracemill.dataset.prune import QUIET_SECONDS
+from tracemill.errors import FatalError, TracemillError
+from tracemill.servers.host.folder import ServerFolder
+from tracemill.steps.generate import generate
+from tracemill.steps.pipeline import run_recipe
+
+
+def night(project):
+    return run_recipe(project.recipe, scheduled=True)
+
+
+def test_each_night_tops_up_to_a_maximum_and_a_retry_adds_none(project, server):
+    project.prompts(questions(30)).set(sources=[{"path": "set.jsonl", "limit": 4, "top_up": 3, "up_to": 12}])
+    night(project)
+    assert len(project.rows()) == 4
+    server.stop()
+    with pytest.raises(TracemillError, match="No server is ready"):
+        night(project)
+    server.start()
+    project.run()
+    assert sorted(map(last_user_turn, project.rows())) == questions(7)
+    assert [night(project).kind for _ in range(3)] == ["published", "published", "unchanged"]
+    assert len(project.rows()) == len(server.ledger) == 12
+
+
+def test_a_new_epoch_begins_only_after_a_complete_version(project, server):
+    project.prompts(questions(20)).set(refresh="all", generate={"concurrency": 1}, budget={"tokens": 100})
+    night(project)
+    assert project.manifest.partial
+    night(project.set(budget=None))
+    assert (project.manifest.epoch, project.manifest.partial, len(server.ledger)) == (0, False, 20)
+    night(project)
+    assert project.manifest.epoch == 1
+    project.assert_matches(server.ledger[20:], 20)
+
+
+def test_a_night_that_would_redo_finished_work_stops_before_launch(tmp_path, model):
+    copy = shutil.copytree(model("qwen3"), tmp_path / "model")
+    project = Project(tmp_path, copy).launch().prompts(questions(20))
+    night(project)
+    (copy / "README.md").write_text("A new card")
+    assert night(project).kind == "unchanged"
+    (copy / "model.safetensors").write_bytes(b"retrained")
+    with pytest.raises(FatalError, match=r"20 of 20 finished prompts again\. What changed: the model's weights\."):
+        night(project)
+    assert len(project.starts()) == 1
+    project.set(generate={"concurrency": 1}, budget={"tokens": 100}).run()  # a person begins it, and nights go on
+    night(project.set(budget=None))
+    assert len(project.ledger()) == 40
+
+
+def test_the_guard_tells_new_work_from_work_done_again(project):
+    night(project.prompts(questions(20)))
+    night(project.prompts(questions(60, start=2)))
+    project.prompts(questions(30, start=100), "other.jsonl")
+    night(project.set(sources=[{"path": "other.jsonl"}]))
+    with pytest.raises(FatalError, match="What changed: source other"):
+        night(project.set(sources=[{"path": "other.jsonl", "system": {"replace": "Be brief."}}]))
+    with pytest.raises(FatalError, match=r"What changed: sampling\.top_p"):
+        night(project.set(sources=[{"path": "other.jsonl"}], sampling={"top_p": 0.5}))
+
+
+@pytest.mark.parametrize("budget", [{"tokens": 6000}, {"time": "4s"}])
+def test_a_budget_publishes_an_even_part_and_the_next_run_goes_on(project, server, budget):
+    server.b.delay = 0.03
+    project.prompts(questions(400)).prompts(questions(400, start=1000), "other.jsonl")
+    project.set(sources=[{"path": "set.jsonl"}, {"path": "other.jsonl"}], generate={"chunk_size": 50, "concurrency": 4})
+    # Chunks that overlap see each other's tokens only every two seconds, which here is most of the run.
+    project.set(budget=budget, generate={"parallel_chunks": 1 if "tokens" in budget else 4}).run()
+    done = len(server.ledger)
+    project.assert_matches(server.ledger, done)
+    assert project.manifest.partial and project.manifest.counts.pending == 800 - done and not server.aborted
+    assert all(0.35 < count / done < 0.65 for count in Counter(row["source"] for row in project.rows()).values())
+    if "tokens" in budget:
+        assert 6000 <= project.manifest.statistics.output_tokens < 6000 + 5 * 50
+    project.set(budget=None, generate={"concurrency": 64}).run()
+    project.assert_matches(server.ledger, 800)
+    assert len(server.ledger) == 800 and not project.manifest.partial
+
+
+def test_a_partial_version_never_replaces_a_larger_latest(project):
+    whole = project.prompts(questions(20)).set(refresh="all").run()
+    partial = project.set(generate={"concurrency": 1}, budget={"tokens": 100}).run()
+    assert (partial.kind, partial.moved_latest, project.manifest.version) == ("published", False, whole.version)
+    assert "is partial" in cli("show", f"{project.recipe.uri}/versions/{partial.version}")
+
+
+def test_finish_ends_a_live_run_and_frees_the_server(tmp_path, model):
+    project = Project(tmp_path, model("qwen3")).launch({"delay": 0.3}).prompts(questions(400))
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(project.set(generate={"concurrency": 2, "chunk_size": 20}).run)
+        wait_for(project.ledger)
+        assert "tokens/s" in wait_for(lambda: (said := cli("status", project.path)) and "left" in said and said)
+        assert "This version is partial" in cli("finish", project.path)
+        assert running.result().version == project.manifest.version
+    project.assert_matches(project.ledger(), len(project.ledger()))
+    assert len(project.starts()) == 1 and not ServerFolder.launched()[0].state().running
+    assert "finished already" in cli("finish", project.path)
+
+
+def test_finish_publishes_what_a_dead_run_left(project, server):
+    generate(project.prompts(questions(10)).set(generate={"chunk_size": 4}).planned(), 0)
+    cli("finish", project.path)
+    project.assert_matches(server.ledger, 4)
+
+
+def test_a_budget_that_ends_while_the_weights_load(tmp_path, model):
+    project = Project(tmp_path, model("qwen3")).launch({"load_seconds": 600}).set(budget={"time": 3})
+    with pytest.raises(FatalError, match="No prompt was finished before the run ended: the time budget"):
+        project.run()
+    assert not any(folder.state().running for folder in ServerFolder.launched())
+
+
+def a_day_passes(project):
+    for path in project.folder.rglob("*"):
+        then = path.stat().st_mtime - QUIET_SECONDS - 1
+        os.utime(path, (then, then))
+
+
+def folders(project, below):
+    return {key.split("/")[below.count("/") + 1] for key in project.storage.list(below)}
+
+
+def test_prune_keeps_the_last_latest_and_pinned_versions_and_every_generation(project, server):
+    versions = [project.prompts(questions(5 + n)).set(refresh="all").run().version for n in range(5)]
+    project.storage.put("versions/20200101T000000000Z-abandoned/data/train-00000.parquet", b"half")
+    project.set(retention={"keep": 2, "pinned": [versions[0]]})
+    a_day_passes(project)
+    before, journal = project.storage.list(""), project.storage.list("work/journal")
+    assert f"Would remove version {versions[1]}" in cli("prune", project.path) and project.storage.list("") == before
+
+    assert "--generations removes them" in cli("prune", project.path, "--apply")
+    assert (
+        folders(project, "versions") == {versions[0], *versions[3:]} and project.storage.list("work/journal") == journal
+    )
+    assert len(folders(project, "work/runs")) == len(folders(project, "work/staged/set")) == 1
+    cli("prune", project.path, "--apply", "--generations")
+    assert len(folders(project, "work/journal")) == 3
+    server.stop()
+    assert project.set(refresh="new").run().kind == "unchanged"
+    assert "there is no version typo" in cli("prune", project.set(retention={"pinned": ["typo"]}).path, status=2)
+
+
+def test_prune_spares_what_an_unfinished_run_uses(project, server):
+    project.prompts(questions(4), "old.jsonl").set(sources=[{"path": "old.jsonl"}]).run()
+    project.prompts(questions(3, start=50)).set(sources=[{"path": "set.jsonl"}], retention={"keep": 1}).run()
+    time.sleep(0.01)
+    unfinished = project.prompts(questions(8)).set(generate={"chunk_size": 2}).planned()
+    generate(unfinished, 0)
+    project.prompts(["Another run, which fails"]).planned()
+    a_day_passes(project)
+    assert unfinished.id in cli("prune", project.path, "--apply", "--generations")
+    generate(unfinished, 1)
+    server.stop()
+    project.prompts(questions(8)).run()
+    assert len(project.rows()) == 8 and len(server.ledger) == 11
