@@ -16,10 +16,10 @@ import pyarrow.parquet as pq
 from benchmarks.harness import TRACEMILL, Figure, run_client
 from benchmarks.load import SMOL, write_recipe
 from tracemill.dataset.runs.progress import all_progress
-from tracemill.dataset.runs.results import current_run
 from tracemill.dataset.storage import open_storage
 from tracemill.recipe.connections import Connections
 from tracemill.servers.launch.launcher import free_port
+from tracemill.steps.run import current_run
 
 _PROMPTS, _TOKENS, _ROUNDS = 96, 32, 2
 _SETTINGS = {
@@ -59,7 +59,7 @@ def _journalled(dataset: Path) -> tuple[float, list[list[int]]]:
     run = current_run(open_storage(str(dataset)), Connections())
     assert run
     rows = [row for file in dataset.glob("work/journal/*/*/*.parquet") for row in pq.read_table(file).to_pylist()]
-    seconds = max(row["created"] for row in rows) / 1e6 - min(progress.began for progress in all_progress(run))
+    seconds = max(row["created"] for row in rows) / 1e6 - min(progress.began for progress in all_progress(run.folder))
     return sum(row["output_tokens"] for row in rows) / seconds, [row["prompt_ids"] for row in rows]
 
 

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.harness import TRACEMILL, Figure, Usage, run_client, simulated
 from benchmarks.load import write_prompts, write_recipe
-from tracemill.dataset.versions.manifest import open_version
+from tracemill.dataset.versions.reader import open_version
 
 _INSTANT, _MOST_GIGABYTES = 1e9, 1.5
 _GENERATE_ONLY = """
@@ -26,7 +26,7 @@ pipeline.run_recipe(recipe.load_recipe(sys.argv[1]))
 
 def _run(recipe: Path, rows: int) -> Usage:
     usage = run_client([TRACEMILL, "run", recipe], recipe.parent)
-    if (published := open_version(str(recipe.parent / "out/bench"))[1].counts.published) != rows:
+    if (published := open_version(str(recipe.parent / "out/bench")).manifest.counts.published) != rows:
         raise RuntimeError(f"{published:,} rows are published, not {rows:,}.")
     return usage
 

@@ -1,17 +1,31 @@
-"""Token-exact reasoning traces from SGLang, as Airflow DAGs. docs/api.md lists the public API."""
+"""Token-exact reasoning traces from SGLang, as Airflow DAGs. docs/api.md lists the public API.
 
+Its imports are lazy, so that parsing a DAG file stays fast.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tracemill.api import Candidate, pull
+    from tracemill.dataset.versions.pull import Pulled
+    from tracemill.model.custom_checks import Candidate
 
 __all__ = ["Candidate", "pull"]
 
 
-def __getattr__(name: str) -> Any:
-    # Lazy, so that parsing a DAG file stays fast.
-    if name in __all__:
-        from importlib import import_module
+def pull(uri: str, folder: str | Path, export: str, since: str | None = None, connection: str | None = None) -> Pulled:
+    """Put a trainer's export of a version in a new folder. `since`: only rows that this other version lacks."""
+    from tracemill.airflow.connections import AirflowConnections
+    from tracemill.dataset.versions.pull import pull
 
-        return getattr(import_module("tracemill.api"), name)
+    return pull(uri, Path(folder), export, since, connection, AirflowConnections())
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Candidate":
+        from tracemill.model.custom_checks import Candidate
+
+        return Candidate
     raise AttributeError(name)

@@ -8,9 +8,9 @@ import pytest
 
 from tests.support.project import ROOT
 from tracemill.airflow import embedded
-from tracemill.dataset.runs.results import current_run
 from tracemill.errors import FatalError
 from tracemill.recipe.connections import Connections
+from tracemill.steps.run import current_run
 
 DESCRIBE = """
 import json, socket, sys

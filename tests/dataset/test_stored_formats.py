@@ -16,15 +16,16 @@ from tracemill import pull
 from tracemill.dataset import journal, keys
 from tracemill.dataset.journal.files import encode_segment, read_generations, read_traces
 from tracemill.dataset.pages import render_report
-from tracemill.dataset.runs.results import DATASET, Dataset, Run, current_run, run_key
+from tracemill.dataset.state import DATASET, Dataset
 from tracemill.dataset.storage import documents, open_storage
 from tracemill.dataset.storage.tables import to_parquet
-from tracemill.dataset.versions.manifest import open_version
+from tracemill.dataset.versions.reader import open_version
 from tracemill.errors import FatalError
 from tracemill.recipe import load_recipe
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.schema import Output
 from tracemill.steps.pipeline import run_recipe
+from tracemill.steps.run import Run, current_run
 
 
 @pytest.fixture
@@ -36,7 +37,8 @@ def test_its_version_and_its_run_open_whole(sample):
     uri = str(sample / "out/sample")
     assert "4 published and 1 quarantined" in cli("verify", uri)
     assert pull(uri, sample / "pulled", "specforge").rows == 4
-    assert "Published" in render_report(current_run(open_storage(uri), Connections()))
+    run = current_run(open_storage(uri), Connections())
+    assert "Published" in render_report(run.folder, run.settings)
 
 
 def test_its_keys_still_match_so_nothing_is_generated_again(sample):
@@ -46,7 +48,7 @@ def test_its_keys_still_match_so_nothing_is_generated_again(sample):
     recipe = load_recipe(sample / "sample.yaml")  # its server is a closed port
     before = pull(recipe.uri, sample / "before", "specforge")
     run_recipe(recipe)
-    assert open_version(recipe.uri)[1].counts.pending == 0
+    assert open_version(recipe.uri).manifest.counts.pending == 0
     assert pull(recipe.uri, sample / "after", "specforge").rows == before.rows
     rows = [sorted(map(json.loads, (sample / name / "train.jsonl").open()), key=str) for name in ("before", "after")]
     assert rows[0] == rows[1]
@@ -57,8 +59,8 @@ def test_a_new_output_key_changes_a_versions_name_only_where_it_is_set(sample):
         compression: str = "zstd"
 
     run = current_run(open_storage(str(sample / "out/sample")), Connections())
-    chosen = json.loads(run.storage.get(run.key("validation.json")))["chosen"]
-    version = open_version(run.storage.uri)[1].version
+    chosen = json.loads(run.storage.get(run.folder.key("validation.json")))["chosen"]
+    version = open_version(run.storage.uri).manifest.version
     output = run.recipe.output.model_dump()
     assert version.endswith(keys.version_content(chosen, Later(**output), False, ()))
     assert not version.endswith(keys.version_content(chosen, Later(**output, compression="lz4"), False, ()))
@@ -77,14 +79,14 @@ def test_a_new_sampling_value_changes_keys_only_where_it_is_set(sample, monkeypa
 def test_a_journal_that_lacks_later_columns_gives_the_same_version(sample):
     recipe = load_recipe(sample / "sample.yaml")
     run_recipe(recipe)
-    storage, version = open_storage(recipe.uri), open_version(recipe.uri)[1].version
+    storage, version = open_storage(recipe.uri), open_version(recipe.uri).manifest.version
     for key in journal.compact(storage):
         table = pq.read_table(pa.BufferReader(storage.get(key)))
         data = to_parquet(table.drop_columns(["reasoning_tokens", "faults", "checked_with", "logprobs"]))
         storage.put(f"{key.rpartition('/')[0]}/{hashlib.sha256(data).hexdigest()}.parquet", data)
         storage.delete([key])
     run_recipe(recipe)
-    assert open_version(recipe.uri)[1].version == version and not storage.list("work/damaged")
+    assert open_version(recipe.uri).manifest.version == version and not storage.list("work/damaged")
 
 
 def test_segments_of_two_releases_in_one_chunk_are_all_kept(sample):
@@ -107,13 +109,13 @@ def test_segments_of_two_releases_in_one_chunk_are_all_kept(sample):
 def test_a_run_from_a_newer_release_names_that_release(sample, path):
     uri = str(sample / "out/sample")
     run = current_run(open_storage(uri), Connections())
-    settings = json.loads(run.storage.get(run.key("settings.json"))) | {"release": "7.1.0"}
+    settings = json.loads(run.storage.get(run.folder.key("settings.json"))) | {"release": "7.1.0"}
     *sections, name = path.split(".")
     section = settings
     for step in sections:
         section = section[step]
     section[name] = 1
-    run.storage.put(run_key("newer", "settings.json"), json.dumps(settings).encode())
+    run.storage.put("work/runs/newer/settings.json", json.dumps(settings).encode())
     with pytest.raises(FatalError, match=rf"{name}.*Install tracemill 7\.1\.0"):
         Run.open({"uri": uri, "connection": None, "run": "newer"}, Connections())
 

@@ -10,6 +10,7 @@ import pytest
 from tests.support.scripted import load_tokenizer
 from tracemill.errors import FatalError
 from tracemill.model.tokenizer import AWKWARD_TEXTS
+from tracemill.servers.backends import connect
 from tracemill.servers.backends.faults import Absent, Fault, Refused
 from tracemill.servers.backends.sglang import Client
 
@@ -31,7 +32,7 @@ def target(request, smol_folder, serve):
 
     def ask(question, key=key):
         async def with_client():
-            async with Client(url, key) as client:
+            async with connect(url, key) as client:
                 return await question(client)
 
         return asyncio.run(with_client())
@@ -152,4 +153,4 @@ def test_scoring_reproduces_a_replys_logprobs(target):
 
 def test_an_unknown_endpoint_is_told_from_a_fault(target):
     with pytest.raises(Absent):
-        target.ask(lambda client: client._call("/no_such_endpoint", None, 5))
+        target.ask(lambda client: client.http.call("/no_such_endpoint", None, 5))

@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.project import Project
-from tracemill.dataset.records import Message
 from tracemill.model.chat import Chat
-from tracemill.model.checks import Reading, find_faults
+from tracemill.model.checks import find_faults
+from tracemill.model.messages import Message
+from tracemill.model.reading import Reading
 from tracemill.model.spec import describe_model
 
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"

@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 from tests.support.project import Project, cli
-from tracemill.dataset.records import Message
-from tracemill.dataset.runs.results import DATASET
+from tracemill.dataset.state import DATASET
 from tracemill.errors import FatalError, UsageError
 from tracemill.model import families, spec, tokenizer
+from tracemill.model.messages import Message
 from tracemill.steps.prepare import prepare
 
 # stand-in: (family, how the prompt ends, whether the model writes the opener)

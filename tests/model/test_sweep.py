@@ -12,10 +12,11 @@ import pytest
 from tests.support import models
 from tests.support.project import Project
 from tests.support.templates import real_templates
-from tracemill.dataset.records import Message, ToolCall
 from tracemill.errors import UsageError
 from tracemill.model.chat import Chat
-from tracemill.model.checks import Reading, find_faults
+from tracemill.model.checks import find_faults
+from tracemill.model.messages import Message, ToolCall
+from tracemill.model.reading import Reading
 from tracemill.model.spec import describe_model
 from tracemill.model.template import Unrenderable
 

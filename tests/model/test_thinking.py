@@ -5,9 +5,9 @@ import pytest
 from tests.support import models
 from tests.support.project import Project, cli, questions
 from tests.support.templates import real_template
-from tracemill.dataset.records import Message
 from tracemill.errors import FatalError, UsageError
 from tracemill.model.arguments import alike_to_a_server
+from tracemill.model.messages import Message
 from tracemill.steps.pipeline import run_recipe
 from tracemill.steps.prepare import prepare
 

@@ -12,10 +12,11 @@ import splintr
 
 from tests.support import vocabularies
 from tests.support.project import Project, cli
-from tracemill.dataset.records import Message, ToolCall, openai_message
 from tracemill.model import files
 from tracemill.model.chat import Chat
-from tracemill.model.checks import Reading, find_faults
+from tracemill.model.checks import find_faults
+from tracemill.model.messages import Message, ToolCall, openai_message
+from tracemill.model.reading import Reading
 from tracemill.model.spec import describe_model
 from tracemill.model.tokenizer import AWKWARD_TEXTS
 

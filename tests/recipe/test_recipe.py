@@ -40,7 +40,6 @@ def test_the_kimi_recipe_mixes_eight_presets():
         ({"sampling": {"max_tokens": 5}}, r"sampling\.max_tokens: unknown key\. Did you mean max_new_tokens\?"),
         ({"sources": [{"path": "a", "limt": 1}]}, r"sources\[0\]\.limt: unknown key\. Did you mean limit\?"),
         ({"model": {"reasoning": {"opne": "a"}}}, r"model\.reasoning\.opne: unknown key\. Did you mean open\?\Z"),
-        ({"validate": {"checks": {"truncatd": "keep"}}}, r"unknown check\. Did you mean truncated\?"),
         ({"sources": [{"preset": "gsm8"}]}, r"unknown preset 'gsm8'\. Did you mean gsm8k\?"),
         ({"output": {"uri": "~data/out"}}, "there is no home folder ~data"),
         ({"output": None}, "output: is required"),
@@ -103,3 +102,17 @@ def test_any_value_gives_a_recipe_or_a_usage_error(tmp_path_factory, key, value)
         assert "is not a valid recipe:\n  " in str(error)
     else:
         assert Recipe.model_validate(recipe.stored()) == recipe
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"validate": {"checks": {"truncatd": "keep"}}}, r"unknown check\. Did you mean truncated\?"),
+        ({"validate": {"custom": {"repetition": "mine:check"}}}, "has the name of a built-in check"),
+        ({"output": {"exports": ["specforg"]}}, r"Did you mean specforge\?"),
+    ],
+)
+def test_a_wrong_check_or_export_is_refused_before_anything_is_written(project, change, message):
+    with pytest.raises(UsageError, match=message):
+        project.set(**change).run()
+    assert not project.storage.list("")

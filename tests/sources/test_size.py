@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.project import cli, last_user_turn, questions
-from tracemill.dataset.runs.results import DATASET
+from tracemill.dataset.state import DATASET
 from tracemill.dataset.storage import open_storage
 from tracemill.sources.locate import SourceFile
 from tracemill.sources.sampling import Sampler

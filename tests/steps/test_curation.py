@@ -5,8 +5,9 @@ import json
 import pytest
 
 from tests.support.project import last_user_turn, questions
-from tracemill.dataset.runs.results import Validation, current_run
+from tracemill.dataset.runs.results import Validation
 from tracemill.errors import FatalError, UsageError
+from tracemill.steps.run import current_run
 
 CHECK = "def odd(row):\n    return {}\n"
 
@@ -39,7 +40,7 @@ def test_a_small_broken_source_cannot_hide_and_the_statistics_are_written(projec
     project.prompts(questions(95)).prompts(questions(5, "[empty]"), "small.jsonl")
     with pytest.raises(FatalError, match=r"^5 of 5 rows of source small \(100%\)"):
         project.set(sources=[{"path": "set.jsonl"}, {"path": "small.jsonl"}]).run()
-    validation = current_run(project.storage, None).read("validation.json", Validation)
+    validation = current_run(project.storage, None).folder.read("validation.json", Validation)
     assert validation.sources["small"].faults == {"reasoning_empty": 5} and validation.total.published == 95
 
 

@@ -17,7 +17,7 @@ from tracemill.dataset import journal
 from tracemill.dataset.journal.files import encode_segment, read_traces
 from tracemill.dataset.records import JOURNAL
 from tracemill.dataset.storage import open_storage
-from tracemill.dataset.versions.manifest import open_version
+from tracemill.dataset.versions.reader import open_version
 from tracemill.dataset.versions.verify import verify
 from tracemill.errors import TracemillError
 from tracemill.steps.generate import generate
@@ -44,7 +44,7 @@ def assert_every_version_is_whole(project):
     uri = project.recipe.uri
     visible = [f"{uri}/{key}" for key in project.storage.list("") if key.endswith(("manifest.json", "latest.json"))]
     for version in visible:
-        assert verify(*open_version(version)) == []
+        assert verify(open_version(version)) == []
 
 
 def journalled_prompts(project):

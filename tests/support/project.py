@@ -7,12 +7,10 @@ import sys
 import time
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import yaml
 
 from tracemill.dataset.storage import open_storage
-from tracemill.dataset.versions.manifest import open_version
+from tracemill.dataset.versions.reader import open_version
 from tracemill.dataset.versions.verify import verify
 from tracemill.recipe import load_recipe
 from tracemill.steps.pipeline import run_recipe
@@ -112,14 +110,13 @@ class Project:
 
     @property
     def manifest(self):
-        return open_version(self.recipe.uri)[1]
+        return open_version(self.recipe.uri).manifest
 
     def rows(self, kind="data/"):
         """The latest version's rows, after verifying it."""
-        folder, manifest = open_version(self.recipe.uri)
-        assert verify(folder, manifest) == []
-        files = [file.path for file in manifest.files if file.path.startswith(kind)]
-        return [row for file in files for row in pq.read_table(pa.BufferReader(folder.get(file))).to_pylist()]
+        version = open_version(self.recipe.uri)
+        assert verify(version) == []
+        return [row for file in version.files(kind) for row in version.table(file).to_pylist()]
 
     def reasons(self):
         """Each quarantined row's reasons, by its last user turn."""

@@ -11,7 +11,7 @@ from tracemill.airflow.connections import AirflowConnections
 from tracemill.errors import TracemillError
 
 if TYPE_CHECKING:
-    from tracemill.servers.backends.sglang import ServerInfo
+    from tracemill.dataset.sessions import ServerInfo
 
 
 class SGLangHook(BaseHook):
@@ -28,15 +28,15 @@ class SGLangHook(BaseHook):
 
     def describe(self) -> dict[str, ServerInfo]:
         """What each server says of itself, by URL. Raises TracemillError unless all are healthy."""
+        from tracemill.servers.addresses import connection_servers
+        from tracemill.servers.backends import connect
         from tracemill.servers.backends.faults import Busy, Fault
-        from tracemill.servers.backends.sglang import Client
-        from tracemill.servers.sessions import connection_servers
 
         urls, key = connection_servers(AirflowConnections(), self.sglang_conn_id)
 
         async def ask(url: str) -> ServerInfo:
             try:
-                async with Client(url, key) as client:
+                async with connect(url, key) as client:
                     if not await client.healthy():
                         raise Busy("it is starting, or not healthy")
                     return await client.describe()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import threading
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow.sdk import Asset, AssetAlias, BaseOperator
 from airflow.sdk.exceptions import AirflowException, AirflowFailException
@@ -16,9 +17,11 @@ from tracemill.recipe import load_recipe
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from tracemill.dataset.runs.results import Run, RunRef
+    from tracemill.dataset.runs.folder import RunRef
+    from tracemill.steps.run import Run
 
 log = logging.getLogger(__name__)
+R = TypeVar("R")
 
 # XCom keys, which the Traces tab reads too.
 RUN_KEY, FAILURE_KEY = "run", "failure"
@@ -61,9 +64,16 @@ class _Step(BaseOperator):
         return ref
 
     def _run(self, context: Context) -> Run:
-        from tracemill.dataset.runs.results import Run
+        from tracemill.steps.run import Run
 
-        return Run.open(self._ref(context), AirflowConnections())
+        run = Run.open(self._ref(context), AirflowConnections())
+        run.stop = self._stop or run.stop
+        return run
+
+    def _perform(self, context: Context, step: Callable[..., R], *arguments: Any) -> R:
+        from tracemill.steps.run import perform
+
+        return perform(step, self._run(context), *arguments)
 
 
 class PrepareOperator(_Step):
@@ -93,7 +103,7 @@ class StageOperator(_Step):
     def _step(self, context: Context) -> None:
         from tracemill.steps.stage import stage
 
-        stage(self._run(context), self.source)
+        self._perform(context, stage, self.source)
 
 
 class PlanOperator(_Step):
@@ -102,14 +112,14 @@ class PlanOperator(_Step):
     def _step(self, context: Context) -> list[dict[str, Any]]:
         from tracemill.steps.plan import plan
 
-        return [{"index": chunk.index, "label": chunk.label} for chunk in plan(self._run(context)).chunks]
+        return [{"index": chunk.index, "label": chunk.label} for chunk in self._perform(context, plan).chunks]
 
 
 class StartServerOperator(_Step):
     def _step(self, context: Context) -> None:
         from tracemill.steps.serve import start_server
 
-        start_server(self._run(context), self._stop)
+        self._perform(context, start_server)
 
 
 class GenerateOperator(_Step):
@@ -120,7 +130,7 @@ class GenerateOperator(_Step):
     def _step(self, context: Context) -> None:
         from tracemill.steps.generate import generate
 
-        generate(self._run(context), self.chunk["index"], self._stop)
+        self._perform(context, generate, self.chunk["index"])
 
 
 class StopServerOperator(_Step):
@@ -134,14 +144,14 @@ class ValidateOperator(_Step):
     def _step(self, context: Context) -> None:
         from tracemill.steps.validate import validate
 
-        validate(self._run(context))
+        self._perform(context, validate)
 
 
 class PublishOperator(_Step):
     def _step(self, context: Context) -> None:
         from tracemill.steps.publish import publish
 
-        publish(self._run(context))
+        self._perform(context, publish)
 
 
 class FinishOperator(_Step):
@@ -158,16 +168,13 @@ class FinishOperator(_Step):
 
     def _step(self, context: Context) -> dict[str, str]:
         from tracemill.steps.finish import announcement, finish
+        from tracemill.steps.pipeline import conclude
         from tracemill.steps.serve import stop_server
 
         # Clearing only failed tasks reruns a chunk without its teardown.
         stop_server(self._ref(context)["uri"])
         run = self._run(context)
-        if self.publish_if_skipped and self._publish_stays_skipped(context):
-            from tracemill.steps.pipeline import conclude
-
-            conclude(run)
-        outcome = finish(run)
+        outcome = (conclude if self.publish_if_skipped and self._publish_stays_skipped(context) else finish)(run)
         if news := announcement(run, outcome):
             context["outlet_events"][self.ALIAS].add(dataset_asset(run.recipe.name), extra=news)
         return {"outcome": outcome.kind, "version": outcome.version}

@@ -16,8 +16,9 @@ from sqlalchemy import select
 from tracemill.airflow.connections import AirflowConnections
 from tracemill.airflow.operators import FAILURE_KEY, RUN_KEY
 from tracemill.dataset.pages import render_notice, render_report
-from tracemill.dataset.runs.results import Run, RunRef
+from tracemill.dataset.runs.folder import RunRef
 from tracemill.errors import TracemillError
+from tracemill.steps.run import Run
 
 app = FastAPI(openapi_url=None)
 
@@ -30,9 +31,8 @@ def traces(dag_id: str, run_id: str) -> HTMLResponse:
         if ref is None:
             page = render_notice(failures, "" if failures else "Nothing to show yet, or this is no tracemill run.")
         else:
-            page = render_report(
-                _open(ref["uri"], ref["connection"], ref["run"], monotonic() // 600), failures, live=True
-            )
+            run = _open(ref["uri"], ref["connection"], ref["run"], monotonic() // 600)
+            page = render_report(run.folder, run.settings, failures, live=True)
     except TracemillError as error:
         page = render_notice([*failures, f"The API server cannot read this run. {error}"], "")
     return HTMLResponse(page, headers={"Cache-Control": "no-store"})

@@ -6,11 +6,12 @@ from contextlib import suppress
 from airflow.sdk import Context, conf
 
 from tracemill.airflow.connections import AirflowConnections
-from tracemill.dataset.runs.results import Run, RunRef
+from tracemill.dataset.runs.folder import RunRef
 from tracemill.errors import FatalError, UsageError
 from tracemill.recipe import load_recipe
 from tracemill.recipe.form import Form, apply_form
 from tracemill.steps.prepare import prepare
+from tracemill.steps.run import Run
 
 _ONE_HOST = ("LocalExecutor", "SequentialExecutor")
 

@@ -12,7 +12,6 @@ from tracemill.cli.terminal import passage, say, table
 from tracemill.errors import FatalError
 
 if TYPE_CHECKING:
-    from tracemill.dataset.storage import Storage
     from tracemill.dataset.versions.manifest import Manifest
 
 Uri = Annotated[str, typer.Argument(help="A data set (<output.uri>/<name>) or one of its versions.")]
@@ -26,28 +25,28 @@ def show(
     connection: Connection = None,
 ) -> None:
     """Summary and sample rows of a data set or version."""
-    from tracemill.dataset.versions.manifest import open_version
+    from tracemill.dataset.versions.reader import open_version
 
-    folder, manifest = open_version(uri, connection, AirflowConnections())
-    _summary(manifest)
-    for row in _first_rows(folder, manifest, "quarantine/" if quarantined else "data/", rows):
+    version = open_version(uri, connection, AirflowConnections())
+    _summary(version.manifest)
+    for row in version.first_rows("quarantine/" if quarantined else "data/", rows):
         _trace(row)
-    say(f"\nFiles: {folder.uri}")
+    say(f"\nFiles: {version.uri}")
 
 
 def verify(uri: Uri, connection: Connection = None) -> None:
     """Check a version's checksums, counts and rows against its manifest."""
-    from tracemill.dataset.versions.manifest import open_version
+    from tracemill.dataset.versions.reader import open_version
     from tracemill.dataset.versions.verify import verify
 
-    folder, manifest = open_version(uri, connection, AirflowConnections())
-    if problems := verify(folder, manifest):
+    version = open_version(uri, connection, AirflowConnections())
+    if problems := verify(version):
         raise FatalError(
-            "\n  ".join([f"{folder.uri} is damaged:", *problems])
+            "\n  ".join([f"{version.uri} is damaged:", *problems])
             + "\nTo mend the latest version, delete a damaged file and run its recipe again. That builds a new version "
             "from the stored replies. An older version can only be restored from a copy."
         )
-    counts = manifest.counts
+    manifest, counts = version.manifest, version.manifest.counts
     say(
         f"Version {manifest.version} is sound: {len(manifest.files)} files, {counts.published:,} published and "
         f"{counts.quarantined:,} quarantined rows."
@@ -57,12 +56,12 @@ def verify(uri: Uri, connection: Connection = None) -> None:
 def pull(
     uri: Uri,
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    export: Annotated[str, typer.Option(help="specforge, speculators or messages.")],
+    export: Annotated[str, typer.Option(help="The trainer's format, such as specforge or speculators.")],
     since: Annotated[str | None, typer.Option(help="Only the rows that are new since this version.")] = None,
     connection: Connection = None,
 ) -> None:
     """Download and verify a trainer's export, or build it from the shards, and print the trainer's command."""
-    from tracemill.api import pull
+    from tracemill import pull
 
     pulled = pull(uri, folder, export, since, connection)
     if not pulled.rows:
@@ -131,24 +130,6 @@ def _summary(manifest: Manifest) -> None:
         if name in ("tool_mismatch", "too_long", "unrenderable")
     }:
         say("Conversations ended early: " + ", ".join(f"{count:,} {name}" for name, count in early.items()))
-
-
-def _first_rows(folder: Storage, manifest: Manifest, kind: str, count: int) -> list[dict[str, Any]]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    rows: list[dict[str, Any]] = []
-    for file in manifest.files:
-        if file.path.startswith(kind) and file.rows and len(rows) < count:
-            try:
-                with folder.open(file.path) as stream:
-                    batches = pq.ParquetFile(stream, pre_buffer=False).iter_batches(
-                        count - len(rows), use_threads=False
-                    )
-                    rows += next(batches).to_pylist()
-            except (pa.ArrowException, OSError):
-                raise FatalError(f"{folder.uri}/{file.path} can't be read. Run `tracemill verify` on it.") from None
-    return rows
 
 
 def _trace(row: dict[str, Any]) -> None:

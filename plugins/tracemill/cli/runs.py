@@ -16,7 +16,8 @@ from tracemill.cli.terminal import passage, plain, say, table
 from tracemill.errors import FatalError, UsageError
 
 if TYPE_CHECKING:
-    from tracemill.dataset.runs.results import Run, Staged
+    from tracemill.dataset.runs.results import Staged
+    from tracemill.steps.run import Run
 
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file.")]
 
@@ -64,10 +65,10 @@ def finish(recipe: RecipeFile) -> None:
     run = _current_run(recipe)
     if run is None:
         raise FatalError(f"{recipe} has not been run, so there is nothing to finish.")
-    if outcome := run.read("outcome.json", Outcome):
+    if outcome := run.folder.read("outcome.json", Outcome):
         say(f"Run {run.id} has finished already: {outcome.kind}, version {outcome.version}.")
-    elif run.read("plan.json", Plan) is None:
-        close_run(run, "`tracemill finish` was called")
+    elif run.folder.read("plan.json", Plan) is None:
+        close_run(run.folder, "`tracemill finish` was called")
         say(f"Run {run.id} is not planned yet. It will generate nothing, and publish what earlier runs have finished.")
     else:
         folder = finish_early(run).folder
@@ -75,9 +76,9 @@ def finish(recipe: RecipeFile) -> None:
 
 
 def _current_run(recipe: Path) -> Run | None:
-    from tracemill.dataset.runs.results import current_run
     from tracemill.dataset.storage import open_storage
     from tracemill.recipe import load_recipe
+    from tracemill.steps.run import current_run
 
     loaded, connections = load_recipe(recipe), AirflowConnections()
     return current_run(open_storage(loaded.uri, loaded.output.connection, connections), connections)
@@ -87,7 +88,7 @@ def check(recipe: RecipeFile) -> None:
     """Dry run: sources, a rendered prompt, the launch command and the work left. Needs no GPU, writes nothing."""
     from tracemill.recipe import load_recipe
     from tracemill.servers.launch.fit import assess
-    from tracemill.servers.sessions import Servers, clamped
+    from tracemill.servers.sessions import clamped
     from tracemill.steps.plan import plan
     from tracemill.steps.prepare import prepare
     from tracemill.steps.stage import stage
@@ -104,7 +105,7 @@ def check(recipe: RecipeFile) -> None:
     for each in staged:
         _show_reading(run, each)
     prompt_tokens = max(example.tokens or 1 for each in staged for example in each.reading.examples.values())
-    model, servers = run.settings.model, Servers(run)
+    model, servers = run.settings.model, run.servers()
     say(f"\nFamily:   {model.family}")
     arguments = f"; the template is given {json.dumps(model.template_kwargs)}" if model.template_kwargs else ""
     say(f"Replies:  {model.reasoning}{arguments}")
@@ -140,20 +141,20 @@ def _show_reading(run: Run, staged: Staged) -> None:
 
 def status(recipe: RecipeFile) -> None:
     """Progress of the current run, from storage."""
-    from tracemill.dataset.pages.view import Standing, build_view
+    from tracemill.dataset.pages.view import PartProgress, build_view
     from tracemill.dataset.runs.progress import duration
 
-    def line(part: Standing) -> str:
+    def line(part: PartProgress) -> str:
         left = f", about {duration(part.seconds_left)} left" if part.seconds_left else ""
         return f"{part.done:,} of {part.total:,} done{left}"
 
     if (run := _current_run(recipe)) is None:
         say(f"{recipe} has not been run yet.")
         return
-    view = build_view(run)
+    view = build_view(run.folder, run.settings)
     say(f"{run.recipe.name}, run {run.id}, started {run.settings.started:%Y-%m-%d %H:%M} UTC", "bold")
     if view.plan is None:
-        say(f"{len(run.storage.list(run.key('staged')))} of {len(run.recipe.sources)} sources are staged.")
+        say(f"{len(run.storage.list(run.folder.key('staged')))} of {len(run.recipe.sources)} sources are staged.")
         return
     pace = f"; {view.tokens_per_second:,.0f} tokens/s" if view.tokens_per_second else ""
     say(f"{line(view.overall)}; {sum(c.state == 'done' for c in view.chunks)} of {len(view.chunks)} chunks{pace}")
@@ -175,9 +176,9 @@ def discard(
 ) -> None:
     """Retire what a bad server session produced, so that the next run generates it again."""
     from tracemill.dataset import journal
+    from tracemill.dataset.sessions import session_ids, where_session_was
     from tracemill.dataset.storage import open_storage
     from tracemill.recipe import load_recipe
-    from tracemill.servers.sessions import session_ids, where_session_was
 
     if recipe:
         loaded = load_recipe(recipe)

@@ -27,7 +27,6 @@ _BY_HAND = "`tracemill server start`"
 def start(recipe: RecipeFile) -> None:
     """Launch the recipe's server, preflight it, and leave it up until `server stop`. Runs adopt it."""
     from tracemill.recipe import load_recipe
-    from tracemill.servers.sessions import Servers
     from tracemill.steps.prepare import prepare
     from tracemill.steps.serve import check_servers, stop_server
 
@@ -37,7 +36,7 @@ def start(recipe: RecipeFile) -> None:
     run = prepare(loaded, connections=AirflowConnections(), dry=True)
     try:
         (session,) = check_servers(run, threading.Event(), owner=f"{_BY_HAND}, starting")
-        Servers(run).folder.claim(_BY_HAND, None)
+        run.servers().folder.claim(_BY_HAND, None)
     finally:
         stop_server(f"{_BY_HAND}, starting")
     say(f"{loaded.model.path} is served at {session.url}")

@@ -7,8 +7,10 @@ from typing import Literal
 import msgspec
 
 from tracemill.dataset.keys import generation_key, row_id, settings_key
-from tracemill.dataset.records import FollowUp, Generation, Message, Prompt, Verdict
-from tracemill.dataset.runs.results import Run
+from tracemill.dataset.records import FollowUp, Generation, Prompt, Verdict
+from tracemill.dataset.runs.settings import Settings
+from tracemill.model.messages import Message
+from tracemill.recipe.schema import Sampling, Validate
 
 Lookup = Callable[[str], Sequence[Generation]]
 Ending = Literal["complete", "failed_check", "tool_mismatch", "too_long", "unrenderable"]
@@ -35,14 +37,14 @@ class Finished(msgspec.Struct, frozen=True):
 
 
 class Rules:
-    """The settings that bear on a conversation's course."""
+    """The settings that decide how a conversation goes on."""
 
-    def __init__(self, run: Run) -> None:
-        model, self.sampling, self.validation = run.settings.model, run.recipe.sampling, run.recipe.validation
-        self.run_id = run.id
+    def __init__(self, settings: Settings, sampling: Sampling, validation: Validate) -> None:
+        model, self.sampling, self.validation = settings.model, sampling, validation
+        self.run_id = settings.run
         self._settings, *self._earlier = (
-            settings_key(model, kwargs, self.sampling.seed, run.settings.epoch)
-            for kwargs in (model.template_kwargs, *run.settings.earlier_kwargs)
+            settings_key(model, kwargs, self.sampling.seed, settings.epoch)
+            for kwargs in (model.template_kwargs, *settings.earlier_kwargs)
         )
 
     def key(self, prompt: Prompt, turn: int, parent: Generation | None, sample: int, resample: int) -> str:

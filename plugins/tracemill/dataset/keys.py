@@ -7,7 +7,9 @@ added later counts only where it differs from its default.
 from collections.abc import Sequence
 from typing import Any
 
-from tracemill.dataset.records import FollowUp, Message, Script, digest
+from tracemill.dataset.records import FollowUp, Script
+from tracemill.model.digest import digest
+from tracemill.model.messages import Message
 from tracemill.model.spec import NEUTRAL_SAMPLING, ModelSpec
 from tracemill.recipe.schema import Output
 

@@ -4,7 +4,9 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tracemill.dataset.runs.results import DATASET, Dataset, Outcome, Plan, Staged, Validation, run_key
+from tracemill.dataset.runs.folder import RUNS, RunFolder
+from tracemill.dataset.runs.results import Outcome, Plan, Staged, Validation
+from tracemill.dataset.state import DATASET, Dataset
 from tracemill.dataset.storage import Storage, documents, open_storage
 from tracemill.dataset.versions.manifest import LATEST, Latest, Uses, uses_key
 from tracemill.errors import UsageError, suggestion
@@ -106,7 +108,7 @@ def _plan(storage: Storage, retention: Retention, generations: bool = False) -> 
         if (
             folder not in staged
             and tree.quiet(keys)
-            and all(run_key(r, "plan.json") in tree.entries for r in unfinished)
+            and all(f"{RUNS}/{r}/plan.json" in tree.entries for r in unfinished)
         ):
             doom("staged copies of old sources", keys)
 
@@ -118,15 +120,15 @@ def _plan(storage: Storage, retention: Retention, generations: bool = False) -> 
 
 
 def _staged_pins(runs: dict[str, list[str]]) -> list[str]:
-    return [key for run, keys in runs.items() for key in keys if key.startswith(run_key(run, "staged/"))]
+    return [key for run, keys in runs.items() for key in keys if key.startswith(f"{RUNS}/{run}/staged/")]
 
 
 def _unfinished(storage: Storage, tree: _Tree, runs: dict[str, list[str]]) -> list[str]:
     """Runs with no outcome. One that is quiet, and was followed by a complete run, is over."""
 
     def complete(run: str) -> bool:
-        validation = documents.read(storage, run_key(run, "validation.json"), Validation)
-        outcome = documents.read(storage, run_key(run, "outcome.json"), Outcome)
+        validation = RunFolder(storage, run).read("validation.json", Validation)
+        outcome = RunFolder(storage, run).read("outcome.json", Outcome)
         return bool(outcome and outcome.kind != "trial" and validation and not validation.total.pending)
 
     def last_write(run: str) -> float:
@@ -136,7 +138,7 @@ def _unfinished(storage: Storage, tree: _Tree, runs: dict[str, list[str]]) -> li
     return [
         run
         for run, keys in runs.items()
-        if run_key(run, "outcome.json") not in tree.entries
+        if f"{RUNS}/{run}/outcome.json" not in tree.entries
         and not (last_complete and last_write(run) < last_write(last_complete) and tree.quiet(keys))
     ]
 
@@ -149,10 +151,10 @@ def _unused_generations(storage: Storage, tree: _Tree, versions: set[str], runs:
             return []  # unknown, so everything may be
         used.update(uses.journals)
     for run in runs:
-        finished = run_key(run, "outcome.json") in tree.entries
-        if finished and (validation := documents.read(storage, run_key(run, "validation.json"), Validation)):
+        finished = f"{RUNS}/{run}/outcome.json" in tree.entries
+        if finished and (validation := RunFolder(storage, run).read("validation.json", Validation)):
             used.update(validation.journals)
-        elif plan := documents.read(storage, run_key(run, "plan.json"), Plan):
+        elif plan := RunFolder(storage, run).read("plan.json", Plan):
             used.update(plan.journals)
         else:
             return []

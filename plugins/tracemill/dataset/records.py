@@ -1,26 +1,21 @@
 """What tracemill stores, and the Arrow schemas it is stored in. docs/data-format.md describes each."""
 
-import hashlib
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tracemill.model.digest import digest
+from tracemill.model.messages import Ids, Message, ParsedCalls, Tools
+
 FORMAT_VERSION = 1
 
-Ids = NDArray[np.int32]
-Tools = tuple[dict[str, Any], ...]
 # failed: the server would not answer. The last two were never sent: the prompt fills max_total_tokens, or the chat
 # template can't show the conversation so far.
 FinishReason = Literal["stop", "length", "failed", "no_room", "unrenderable"]
-
-
-def digest(*parts: object) -> str:
-    """128 bits that name `parts`. Stored keys are made with this, so its result must never change."""
-    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:32]
 
 
 def seeded_order(hashes: NDArray[np.uint64], seed: object) -> NDArray[np.uint64]:
@@ -30,25 +25,6 @@ def seeded_order(hashes: NDArray[np.uint64], seed: object) -> NDArray[np.uint64]
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
     mixed ^= mixed >> np.uint64(31)
     return mixed
-
-
-class ToolCall(msgspec.Struct, frozen=True):
-    id: str
-    name: str
-    arguments: str  # JSON text
-
-
-class Message(msgspec.Struct, frozen=True, omit_defaults=True):
-    role: str
-    content: str
-    reasoning_content: str | None = None
-    tool_calls: tuple[ToolCall, ...] = ()
-    tool_call_id: str | None = None
-
-
-def call_id(number: int) -> str:
-    """The id of a conversation's nth tool call. Some templates insist on nine letters and digits."""
-    return f"call{number:05d}"
 
 
 class FollowUp(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -76,13 +52,6 @@ class Prompt(msgspec.Struct, frozen=True):
     source: str
     source_id: str
     script: Script
-
-
-class ParsedCalls(msgspec.Struct, frozen=True):
-    """What the server's tool parser made of a reply."""
-
-    text: str
-    calls: tuple[ToolCall, ...]
 
 
 class Generation(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -207,14 +176,3 @@ DATA = _schema(
     tools=_TEXT,
 )
 QUARANTINE = DATA.append(pa.field("reasons", _TEXTS)).append(pa.field("error", _TEXT))
-
-
-def openai_message(message: Message) -> dict[str, Any]:
-    """A message in the shape that chat templates, servers and the `messages` column use."""
-    shaped: dict[str, Any] = msgspec.to_builtins(message)
-    if message.tool_calls:
-        shaped["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.tool_calls
-        ]
-    return shaped

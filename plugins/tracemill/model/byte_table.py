@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from tracemill.dataset.records import Ids
+from tracemill.model.messages import Ids
 from tracemill.model.tokenizer import AWKWARD_TEXTS, decode, encode
 
 # A byte-level vocabulary writes each printable byte as itself, and the others as the letters from U+0100 on.

@@ -9,13 +9,13 @@ from itertools import groupby
 import msgspec
 import numpy as np
 
-from tracemill.dataset.records import Ids, Message, Tools
 from tracemill.errors import FatalError, UsageError
 from tracemill.model import families, files, tokenizer
 from tracemill.model.byte_table import ByteTable
 from tracemill.model.controls import Controls
 from tracemill.model.history import History
 from tracemill.model.markers import HARMONY, THINK
+from tracemill.model.messages import Ids, Message, Tools
 from tracemill.model.spec import ModelSpec
 from tracemill.model.split import Marker, Parts, split_channels, split_thought, unwrapped
 from tracemill.model.template import Template, Unrenderable

@@ -7,7 +7,7 @@ from typing import Any
 
 import tiktoken
 
-from tracemill.dataset.records import Message, Tools
+from tracemill.model.messages import Message, Tools
 from tracemill.model.template import Arguments, Shaped, Template, Unrenderable
 
 _BREAK = "\ufdd0"  # a noncharacter, which Unicode keeps for a program's own use

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tracemill.dataset.records import digest
 from tracemill.errors import FatalError, UsageError
+from tracemill.model.digest import digest
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from tracemill import home
-from tracemill.dataset.records import digest
 from tracemill.errors import TracemillError, UsageError
+from tracemill.model.digest import digest
 
 log = logging.getLogger(__name__)
 

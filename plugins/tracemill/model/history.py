@@ -12,8 +12,8 @@ from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from tracemill.dataset.records import Message, ToolCall, Tools, call_id, openai_message
 from tracemill.model.families import Family
+from tracemill.model.messages import Message, ToolCall, Tools, call_id, openai_message
 from tracemill.model.template import Arguments, Shaped, Template, Unrenderable
 
 # For a template that asks for calls in this form, and then leaves them out of the history.
@@ -35,19 +35,21 @@ _INLINE_CALLS = r"""{%- set with_calls = namespace(messages=[]) -%}
 _MODE_WORD = re.compile(r"(?<!\S)/(?:no_)?think(?![\w/-]|\.\w)")  # is meant for the template, which may take it out
 
 
-class Turn(NamedTuple):
+class TurnOutline(NamedTuple):
     role: str
     speaks: bool = True
     thinks: bool = False
     calls: int = 0
 
 
-Outline = tuple[Turn, ...]
-_ONE_CALL = (Turn("user"), Turn("assistant", speaks=False, calls=1), Turn("tool"))
+Outline = tuple[TurnOutline, ...]
+_ONE_CALL = (TurnOutline("user"), TurnOutline("assistant", speaks=False, calls=1), TurnOutline("tool"))
 
 
 def outline_of(messages: Sequence[Message]) -> Outline:
-    return tuple(Turn(m.role, bool(m.content.strip()), bool(m.reasoning_content), len(m.tool_calls)) for m in messages)
+    return tuple(
+        TurnOutline(m.role, bool(m.content.strip()), bool(m.reasoning_content), len(m.tool_calls)) for m in messages
+    )
 
 
 @dataclass(frozen=True)
@@ -167,7 +169,7 @@ class History:
         return shaped
 
 
-def _place(turn: Turn, at: int) -> str:
+def _place(turn: TurnOutline, at: int) -> str:
     if turn.role == "system":
         return "a system turn after the first turn" if at else "a system prompt"
     return (

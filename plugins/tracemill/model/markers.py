@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from tracemill.dataset.records import call_id
+from tracemill.model.messages import call_id
 from tracemill.model.template import QUESTION, Arguments, Template, Unrenderable
 
 Pair = tuple[str, str]

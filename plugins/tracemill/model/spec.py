@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from tracemill.dataset.records import digest
 from tracemill.errors import UsageError
 from tracemill.model import families, files
+from tracemill.model.digest import digest
 from tracemill.model.families import Family, Keyed
 from tracemill.model.markers import Pair, find_wrapper
 from tracemill.model.switch import ABOUT_THINKING, Switch

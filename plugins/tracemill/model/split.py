@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracemill.dataset.records import Ids
 from tracemill.model.markers import TAG
+from tracemill.model.messages import Ids
 
 Decode = Callable[[Ids], str]
 

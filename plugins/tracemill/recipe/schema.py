@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 from croniter import croniter
 from pydantic import Field, JsonValue, field_validator, model_validator
 
-from tracemill.errors import suggestion
 from tracemill.recipe.fields import (
     Count,
     Function,
@@ -24,10 +23,6 @@ from tracemill.recipe.fields import (
 )
 from tracemill.recipe.sources import Source
 
-CHECKS = {
-    *("reasoning_unclosed", "reasoning_empty", "reasoning_unsplit", "answer_empty", "stray_marker"),
-    *("truncated", "repetition", "tool_call_invalid", "request_failed", "prompt_incomplete"),
-}
 Policy = Literal["keep", "quarantine", "fail"]
 
 SECRET_NAME = re.compile(r"(^|_)(key|secret|password|(hf|hub|api|auth|access|session)_token)$", re.I)
@@ -179,11 +174,7 @@ class Validate(Section):
     replay: Replay = Replay()
 
     @model_validator(mode="after")
-    def _known_checks(self) -> Self:
-        for name in self.custom.keys() & CHECKS:
-            raise ValueError(f"custom.{name} has the name of a built-in check; choose another")
-        for name in self.checks.keys() - CHECKS - self.custom.keys():
-            raise ValueError(f"checks.{name}: unknown check. {suggestion(name, [*CHECKS, *self.custom]).rstrip('.')}")
+    def _nothing_to_keep(self) -> Self:
         if self.checks.get("request_failed") == "keep":
             raise ValueError("a failed request has no tokens to keep; choose quarantine or fail")
         return self
@@ -209,7 +200,7 @@ class Output(Section):
     shared: bool = False
     shard_mb: float = Field(default=256, gt=0, le=1024)
     validation_share: float = Field(default=0, ge=0, lt=1)
-    exports: list[Literal["specforge", "speculators", "messages"]] = []
+    exports: list[str] = []
     draft_vocab_size: Count | None = None
     draft_vocab_revision: int = 0
 

@@ -2,7 +2,7 @@
 
 import re
 
-from tracemill.dataset.records import Message
+from tracemill.model.messages import Message
 from tracemill.sources.cells import Cells, is_empty, is_wordy, structured, texts_in
 from tracemill.sources.messages import Flawed, read_messages, reply_of
 from tracemill.sources.options import OPTION_LISTS, lettered, option_columns

@@ -5,7 +5,7 @@ import re
 from itertools import pairwise
 from typing import Any
 
-from tracemill.dataset.records import Message, Tools
+from tracemill.model.messages import Message, Tools
 from tracemill.sources.cells import parsed
 from tracemill.sources.messages import Flawed, reply_of
 from tracemill.sources.rows import BadRow

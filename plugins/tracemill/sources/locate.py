@@ -14,9 +14,9 @@ from typing import Any, BinaryIO
 
 import requests
 
-from tracemill.dataset.records import digest
 from tracemill.dataset.storage import Storage
 from tracemill.errors import TracemillError, UsageError
+from tracemill.model.digest import digest
 from tracemill.model.files import hub_error
 from tracemill.recipe import Source
 from tracemill.recipe.connections import Connections

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tracemill.dataset.records import Message
+from tracemill.model.messages import Message
 from tracemill.sources.cells import Cells, is_empty, structured, texts_in
 from tracemill.sources.rows import BadRow
 

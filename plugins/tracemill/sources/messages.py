@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from tracemill.dataset.records import Message, ToolCall
+from tracemill.model.messages import Message, ToolCall
 from tracemill.sources.cells import parsed
 from tracemill.sources.rows import BadRow
 from tracemill.sources.tools import read_calls

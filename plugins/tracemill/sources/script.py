@@ -4,7 +4,8 @@ from itertools import groupby
 
 import msgspec
 
-from tracemill.dataset.records import FollowUp, Message, Script, ToolCall, Tools, call_id
+from tracemill.dataset.records import FollowUp, Script
+from tracemill.model.messages import Message, ToolCall, Tools, call_id
 from tracemill.recipe import Source
 from tracemill.sources.messages import Flawed
 from tracemill.sources.rows import BadRow

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tracemill.dataset.records import Message, Tools
 from tracemill.errors import UsageError, suggestion
+from tracemill.model.messages import Message, Tools
 from tracemill.recipe import Source
 from tracemill.sources import inline_tools
 from tracemill.sources.cells import Cells, at_path, is_empty, structured, top_column

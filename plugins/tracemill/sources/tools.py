@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from tracemill.dataset.records import ToolCall, Tools
+from tracemill.model.messages import ToolCall, Tools
 from tracemill.sources.cells import parsed
 from tracemill.sources.rows import BadRow, without_nulls
 

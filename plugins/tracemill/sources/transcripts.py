@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from tracemill.dataset.records import Message
+from tracemill.model.messages import Message
 from tracemill.sources.messages import ROLES, reply_of
 from tracemill.sources.rows import BadRow
 

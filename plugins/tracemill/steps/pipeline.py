@@ -1,16 +1,13 @@
 """The DAG's steps in one process, for `tracemill run` and `tracemill finish`."""
 
-import gc
 import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-import pyarrow as pa
-
 from tracemill.dataset.runs.closing import close_run
 from tracemill.dataset.runs.progress import SHARE_SECONDS, all_progress
-from tracemill.dataset.runs.results import Outcome, Run
+from tracemill.dataset.runs.results import Outcome
 from tracemill.errors import Stopped
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
@@ -20,6 +17,7 @@ from tracemill.steps.generate import generate
 from tracemill.steps.plan import plan
 from tracemill.steps.prepare import prepare
 from tracemill.steps.publish import publish
+from tracemill.steps.run import Run, perform
 from tracemill.steps.serve import start_server, stop_server
 from tracemill.steps.stage import stage
 from tracemill.steps.validate import validate
@@ -33,8 +31,8 @@ def run_recipe(
     """A new run, which generates only what storage lacks. KeyboardInterrupt stops it cleanly."""
     run = prepare(recipe, connections=connections, scheduled=scheduled, trial=trial)
     for source in recipe.sources:
-        stage(run, source.label)
-    chunks = plan(run).chunks
+        perform(stage, run, source.label)
+    chunks = perform(plan, run).chunks
     try:
         _generate_all(run, len(chunks))
     finally:
@@ -44,46 +42,42 @@ def run_recipe(
 
 def finish_early(run: Run) -> Outcome:
     """End a run that another process has, or had, in hand. That process may publish too, to the same effect."""
-    close_run(run, "`tracemill finish` was called")
+    close_run(run.folder, "`tracemill finish` was called")
     log.info("Run %s admits no more work. Waiting for the requests in flight to end.", run.id)
     time.sleep(SHARE_SECONDS + 1)  # a chunk that has just begun has yet to show itself
-    while any(progress.live for progress in all_progress(run)):
+    while any(progress.live for progress in all_progress(run.folder)):
         time.sleep(1)
     stop_server(run.recipe.uri)
     return conclude(run)
 
 
 def conclude(run: Run) -> Outcome:
-    for step in (validate, publish):
-        gc.collect()  # give back what the step before has left, since here they share a process
-        pa.default_memory_pool().release_unused()
-        step(run)
-    return finish(run)
+    return finish(run, after=(validate, publish))
 
 
 def _generate_all(run: Run, chunks: int) -> None:
-    """A chunk is loaded when the one before it is due, so that one is always ready, even if storage goes away."""
-    stop = threading.Event()
+    """Chunks are loaded one ahead, so that one is always ready, even if storage goes away."""
+    stop = run.stop
 
-    def work(index: int, due: threading.Event) -> None:
+    def work(index: int, next_may_load: threading.Event) -> None:
         try:
-            if not stop.is_set():
-                generate(run, index, stop, due)
+            perform(generate, run, index, next_may_load)
         except BaseException:
             stop.set()  # before this thread takes the next chunk
             raise
         finally:
-            due.set()
+            next_may_load.set()
 
     with ThreadPoolExecutor(run.recipe.generate.parallel_chunks or MOST_PARALLEL_CHUNKS) as pool:
         try:
-            pool.submit(start_server, run, stop).result()
+            pool.submit(perform, start_server, run).result()
             futures = []
             for index in range(chunks):
-                futures.append(pool.submit(work, index, due := threading.Event()))
-                due.wait()
+                futures.append(pool.submit(work, index, next_may_load := threading.Event()))
+                next_may_load.wait()
             for future in as_completed(futures):
                 if not isinstance(future.exception(), Stopped):  # else another chunk has the cause
                     future.result()
-        finally:
+        except BaseException:
             stop.set()
+            raise

@@ -7,29 +7,23 @@ from importlib.metadata import version
 
 import msgspec
 
-from tracemill.dataset.records import digest
+from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import all_progress
-from tracemill.dataset.runs.results import (
-    DATASET,
-    Dataset,
-    Run,
-    Settings,
-    current_run,
-    hub_token,
-    read_settings,
-    run_key,
-)
+from tracemill.dataset.runs.settings import Settings, read_settings, require_known_names
+from tracemill.dataset.state import DATASET, Dataset
 from tracemill.dataset.storage import documents, open_storage
 from tracemill.dataset.storage.dry import DryStorage
-from tracemill.dataset.versions.manifest import latest_manifest
+from tracemill.dataset.versions.reader import latest_version
 from tracemill.errors import UsageError
 from tracemill.model.arguments import alike_to_a_server
 from tracemill.model.chat import Chat
 from tracemill.model.custom_checks import load_check
+from tracemill.model.digest import digest
 from tracemill.model.spec import describe_model
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
 from tracemill.servers.launch.flags import merged_flags
+from tracemill.steps.run import Run, current_run
 
 log = logging.getLogger(__name__)
 
@@ -45,18 +39,19 @@ def prepare(
 ) -> Run:
     """Begin a run, or reopen it with the settings that it began with. A dry run changes no storage."""
     connections = connections or Connections()
+    require_known_names(recipe)
     storage = open_storage(recipe.uri, recipe.output.connection, connections)
     if dry:
         storage = DryStorage(storage)
     now = datetime.now(UTC)
     run_id = run_id or f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}"
-    if settings := read_settings(storage, run_id):
+    if settings := read_settings(folder := RunFolder(storage, run_id)):
         log.info("Run %s keeps the settings it began with; a recipe edit needs a new run.", run_id)
         return Run(storage, settings, connections)
 
     # The first write, and so the proof that storage can be written.
     dataset = documents.write_once(storage, DATASET, Dataset(date=now.date().isoformat()))
-    token = hub_token(recipe, connections)
+    token = connections.secret(recipe.hub_connection)
     model = describe_model(recipe, dataset.date, token)
     if recipe.server.launch:
         merged_flags(model, recipe.server.launch)
@@ -69,11 +64,11 @@ def prepare(
 
     current = current_run(storage, connections)
     # Data sets from the first release have no list of their own.
-    latest = latest_manifest(storage) if not dataset.template_kwargs else None
-    seen = [*dataset.template_kwargs, *([latest.model["template_kwargs"]] if latest else [])]
+    latest = latest_version(storage) if not dataset.template_kwargs else None
+    seen = [*dataset.template_kwargs, *([latest.manifest.model["template_kwargs"]] if latest else [])]
     seen += [current.settings.model.template_kwargs] if current else []
     every = list({digest(kwargs): kwargs for kwargs in (model.template_kwargs, *seen)}.values())
-    beside_a_live_run = trial and current and any(progress.live for progress in all_progress(current))
+    beside_a_live_run = trial and current and any(progress.live for progress in all_progress(current.folder))
 
     def epoch(state: Dataset) -> int:
         return state.epoch + (recipe.refresh == "all" and state.complete_epoch == state.epoch)
@@ -92,7 +87,7 @@ def prepare(
     settings = Settings(
         run_id, now, recipe.stored(), model, epoch(dataset), scheduled, limits, trial, earlier, version("tracemill")
     )
-    settings = documents.write_once(storage, run_key(run_id, "settings.json"), settings)
+    settings = folder.write_once("settings.json", settings)
     log.info("Run %s: %s (family %s, %s)", run_id, model.path, model.family, model.reasoning)
     run = Run(storage, settings, connections)
     if settings.model == model:

@@ -8,16 +8,18 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
-from tracemill.dataset.runs.closing import Budget, close_run
+from tracemill.dataset.runs.closing import close_run
 from tracemill.dataset.runs.progress import reset_breaker
-from tracemill.dataset.runs.results import Run
+from tracemill.dataset.sessions import Session
 from tracemill.dataset.storage import StorageError
 from tracemill.errors import Stopped, TracemillError
+from tracemill.servers.addresses import Servers
+from tracemill.servers.backends import connect
 from tracemill.servers.backends.faults import Busy, Fault
-from tracemill.servers.backends.sglang import Client
 from tracemill.servers.host.folder import Lease, Use
 from tracemill.servers.launch.launcher import release_servers
-from tracemill.servers.sessions import Servers, Session
+from tracemill.servers.sessions import Sessions
+from tracemill.steps.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +35,12 @@ class _Halt(threading.Event):
         return super().is_set() or self._stop.is_set()
 
 
-def start_server(run: Run, stop: threading.Event | None = None) -> None:
-    if not run.plan().chunks:
+def start_server(run: Run) -> None:
+    if not run.folder.plan().chunks:
         log.info("Nothing to generate, so no server is needed.")
         return
-    stop = stop or threading.Event()
-    halt, budget = _Halt(stop), Budget(run)
+    stop = run.stop
+    halt, budget = _Halt(stop), run.budget()
 
     def wanted() -> bool:
         with suppress(StorageError):
@@ -57,21 +59,21 @@ def start_server(run: Run, stop: threading.Event | None = None) -> None:
         raise Stopped
     if reason := budget.spent():
         log.info("No server is needed: %s.", reason)
-        close_run(run, reason)
+        close_run(run.folder, reason)
         release_servers(run.recipe.uri)
     elif check:
         check.result()
-        reset_breaker(run)
+        reset_breaker(run.folder)
 
 
 def check_servers(run: Run, stop: threading.Event, owner: str | None = None) -> list[Session]:
     """Launch or reach the run's servers and preflight each. One that passes is enough."""
-    servers = Servers(run, owner)
+    servers = run.servers(owner)
     # The claim is the data set's, so the teardown of another of its runs may take it while the weights load.
     lease, use = Lease(servers.folder, servers.owner), Use(run.id, chunk=-1, demand=0)
     try:
         lease.renew(use)
-        sessions = _proven_sessions(run, servers, stop, lambda: lease.renew(use))
+        sessions = _proven_sessions(servers, run.sessions(), stop, lambda: lease.renew(use))
         if servers.launcher:
             servers.folder.claim(servers.owner, run.recipe.server.idle_timeout)
         return sessions
@@ -79,12 +81,14 @@ def check_servers(run: Run, stop: threading.Event, owner: str | None = None) -> 
         lease.end()
 
 
-def _proven_sessions(run: Run, servers: Servers, stop: threading.Event, renew: Callable[[], object]) -> list[Session]:
+def _proven_sessions(
+    servers: Servers, opener: Sessions, stop: threading.Event, renew: Callable[[], object]
+) -> list[Session]:
     async def attempt(slot: int, halt: threading.Event) -> Session | tuple[str, Fault]:
-        url, life = await servers.locate(slot, halt)
+        url, start_id = await servers.locate(slot, halt)
         try:
-            async with Client(url, servers.api_key) as client:
-                return await servers.open_session(client, life, fresh=True)
+            async with connect(url, servers.api_key) as backend:
+                return await opener.open(backend, start_id, fresh=True)
         except Fault as fault:
             return url, fault
 
@@ -101,7 +105,8 @@ def _proven_sessions(run: Run, servers: Servers, stop: threading.Event, renew: C
         finally:
             halt.set()  # a signal ends this loop, but `asyncio.run` then waits for the launcher's thread
 
-    deadline = time.monotonic() + run.recipe.server.outage_timeout
+    patience = servers.recipe.server.outage_timeout
+    deadline = time.monotonic() + patience
     while True:
         results = asyncio.run(attempt_all())
         sessions = [result for result in results if isinstance(result, Session)]
@@ -115,7 +120,7 @@ def _proven_sessions(run: Run, servers: Servers, stop: threading.Event, renew: C
             fix = "See `tracemill server logs`" if servers.launcher else "Start the server, or correct server.urls"
             raise TracemillError(f"No server is ready. {problems}. {fix}.")
         log.info("Waiting for %s", problems)
-        stop.wait(min(10.0, run.recipe.server.outage_timeout / 5))
+        stop.wait(min(10.0, patience / 5))
 
 
 def stop_server(uri: str) -> None:

@@ -10,15 +10,18 @@ import pytest
 from tests.support.project import cli, questions, wait_for
 from tracemill.dataset.pages import render_report
 from tracemill.dataset.runs.progress import ChunkProgress, chunk_progress
-from tracemill.dataset.runs.results import Projection, current_run
+from tracemill.dataset.runs.results import Projection
 from tracemill.errors import UsageError
 from tracemill.recipe.form import apply_form
 from tracemill.steps.generate import generate
 from tracemill.steps.pipeline import run_recipe
+from tracemill.steps.run import current_run
 
 
 def text_of(run):
-    return " ".join(re.sub(r"<[^>]*>", " ", render_report(run).split("<main>")[1].split("</main>")[0]).split())
+    return " ".join(
+        re.sub(r"<[^>]*>", " ", render_report(run.folder, run.settings).split("<main>")[1].split("</main>")[0]).split()
+    )
 
 
 def test_a_trial_samples_every_source_projects_the_full_run_and_counts_towards_it(project, server):
@@ -30,7 +33,7 @@ def test_a_trial_samples_every_source_projects_the_full_run_and_counts_towards_i
     assert (
         len(server.ledger) == 40 and not project.storage.list("versions") and not project.storage.exists("latest.json")
     )
-    projection = current_run(project.storage, None).read("projection.json", Projection)
+    projection = current_run(project.storage, None).folder.read("projection.json", Projection)
 
     began = time.monotonic()
     project.set(validate={"max_truncated": 1, "checks": {"truncated": "keep"}}).run()
@@ -89,12 +92,12 @@ def test_the_page_is_live_and_then_compares_with_the_version_before(project, ser
 def test_the_page_of_a_run_with_a_hundred_chunks_opens_quickly_from_s3(project, s3):
     run = project.set(output={"uri": s3.uri}).planned()
     generate(run, 0)
-    plan, progress = run.plan(), chunk_progress(run, 0)
+    plan, progress = run.folder.plan(), chunk_progress(run.folder, 0)
     chunks = [msgspec.structs.replace(plan.chunks[0], index=n, sources={"set": 1000}) for n in range(100)]
-    run.write("plan.json", msgspec.structs.replace(plan, chunks=chunks))
+    run.folder.write("plan.json", msgspec.structs.replace(plan, chunks=chunks))
     for n in range(100):  # an hour each
         timeline = dict.fromkeys(range(720 * n, 720 * (n + 1)), 5000)
-        run.write(f"progress/{n:05d}.json", msgspec.structs.replace(progress, index=n, timeline=timeline))
+        run.folder.write(f"progress/{n:05d}.json", msgspec.structs.replace(progress, index=n, timeline=timeline))
     seconds = []
     for _ in range(3):
         began = time.monotonic()

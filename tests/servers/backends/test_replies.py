@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracemill.errors import FatalError
-from tracemill.servers.backends.faults import Busy, Fault, Refused, error_for, sglang_reply, vllm_reply
+from tracemill.servers.backends.faults import Busy, Fault, Refused, error_for
+from tracemill.servers.backends.sglang import sglang_reply
+from tracemill.servers.backends.vllm import vllm_reply
 
 VOCABULARY = 49152
 PARIS = [504, 3575, 282, 4649, 314, 7042, 30, 2]

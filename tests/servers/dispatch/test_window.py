@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tracemill.servers.backends.sglang import Load
+from tracemill.servers.backends.base import Load
 from tracemill.servers.dispatch import window
 from tracemill.servers.dispatch.window import Window
 from tracemill.servers.host.folder import Lease, ServerFolder, Use

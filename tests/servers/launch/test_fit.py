@@ -14,7 +14,6 @@ from tracemill.errors import FatalError, UsageError
 from tracemill.servers.host.folder import ServerFolder
 from tracemill.servers.launch import machine
 from tracemill.servers.launch.fit import assess
-from tracemill.servers.sessions import Servers
 from tracemill.steps.prepare import prepare
 
 SMOLLM3 = {"num_hidden_layers": 36, "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 4}
@@ -76,7 +75,7 @@ def verdict(project):
 
 
 def launcher(project):
-    return Servers(prepare(project.recipe, dry=True)).launcher
+    return prepare(project.recipe, dry=True).servers().launcher
 
 
 @pytest.mark.parametrize(

@@ -20,11 +20,11 @@ from tests.support.hub import Hub
 from tests.support.project import Project, cli, questions, wait_for
 from tests.support.scripted import free_port
 from tracemill.errors import FatalError, TracemillError, UsageError
+from tracemill.servers.addresses import Servers
 from tracemill.servers.host import processes
 from tracemill.servers.host.folder import ServerFolder
 from tracemill.servers.launch.machine import Machine
 from tracemill.servers.launch.runtime import choose_runtime, cpu
-from tracemill.servers.sessions import Servers
 from tracemill.steps.generate import generate
 from tracemill.steps.serve import start_server, stop_server
 

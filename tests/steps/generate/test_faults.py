@@ -259,11 +259,11 @@ def test_a_signal_stores_what_is_finished_and_frees_the_server_in_time(project, 
 
 
 def test_a_stop_ends_a_chunk_that_is_still_waiting_for_its_server(project, server):
-    run, stop = project.planned(), threading.Event()
+    run = project.planned()
     server.stop()
-    threading.Timer(0.5, stop.set).start()
+    threading.Timer(0.5, run.stop.set).start()
     with pytest.raises(TracemillError, match="Stopped"):
-        generate(run, 0, stop)
+        generate(run, 0)
 
 
 def test_a_server_that_hangs_in_preflight_fails_the_task(project, server):

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.project import Project, wait_for
-from tracemill.servers.sessions import run_sessions
+from tracemill.dataset.sessions import run_sessions
 from tracemill.steps.generate import generate
 from tracemill.steps.serve import start_server
 
@@ -23,7 +23,7 @@ def test_several_http_workers_of_a_launched_server_share_one_preflight(tmp_path,
     run = Project(tmp_path, model("qwen3")).launch({"worker_starts": WORKERS}).planned()
     start_server(run)
     generate(run, 0)
-    assert len(run_sessions(run)) == 1
+    assert len(run_sessions(run.folder)) == 1
 
 
 def test_a_restart_that_breaks_no_connection_is_noticed(project, server, caplog):

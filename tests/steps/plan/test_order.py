@@ -17,7 +17,7 @@ def answered(count, directive=lambda _: ""):
 
 def chunks_of(project):
     run = project.planned()
-    return [list(prompts_in(read_table(run.storage, chunk.prompts))) for chunk in run.plan().chunks]
+    return [list(prompts_in(read_table(run.storage, chunk.prompts))) for chunk in run.folder.plan().chunks]
 
 
 def order(project):

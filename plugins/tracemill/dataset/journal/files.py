@@ -13,21 +13,12 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from tracemill.dataset.records import (
-    FORMAT_VERSION,
-    GENERATION_COLUMNS,
-    JOURNAL,
-    Generation,
-    Ids,
-    Message,
-    ParsedCalls,
-    Tools,
-    Trace,
-)
+from tracemill.dataset.records import FORMAT_VERSION, GENERATION_COLUMNS, JOURNAL, Generation, Trace
 from tracemill.dataset.storage import Missing, Storage
 from tracemill.dataset.storage.documents import require_known_format
 from tracemill.dataset.storage.tables import from_parquet, id_lists, read_table, to_parquet, values
 from tracemill.errors import FatalError, TracemillError
+from tracemill.model.messages import Ids, Message, ParsedCalls, Tools
 
 log = logging.getLogger(__name__)
 

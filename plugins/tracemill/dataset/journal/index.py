@@ -10,13 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tracemill.dataset.journal.checker import Checker
 from tracemill.dataset.journal.files import compact, read_generations, read_traces
-from tracemill.dataset.journal.prompts import prompt_fault
 from tracemill.dataset.records import Generation
-from tracemill.dataset.runs.results import Run
 from tracemill.dataset.storage import Storage, documents
 from tracemill.dataset.storage.tables import hashes, values
-from tracemill.model.checks import Checker
 
 _RETIRED = "work/retired"
 _REPLIES = pa.schema({"source": pa.string(), "conversation": pa.uint64(), "output_tokens": pa.int32()})
@@ -48,17 +46,16 @@ def retired_sessions(storage: Storage) -> set[str]:
 class Index:
     """Records are held packed, and found by their keys' hashes: as objects, a million would take a gigabyte."""
 
-    def __init__(self, run: Run, files: Iterable[str]) -> None:
-        self._run, self._storage = run, run.storage
+    def __init__(self, storage: Storage, files: Iterable[str], checker: Checker) -> None:
+        self._storage, self._checker = storage, checker
         self.wrong_prompts = 0  # how many records `lookup` has passed over for their prompts
-        self._checker = Checker(run)
         self._findings: dict[str, _Findings] = {}
         self._added: dict[str, list[Generation]] = {}
-        self.retired = retired_sessions(run.storage)
+        self.retired = retired_sessions(storage)
         self._files: list[tuple[str, bytes, memoryview]] = []
         keys, places, replies = [np.empty(0, np.uint64)], [np.empty(0, np.int64)], [_REPLIES.empty_table()]
         for number, file in enumerate(files):
-            table = read_generations(run.storage, file)
+            table = read_generations(storage, file)
             if self.retired:
                 table = table.filter(pc.invert(pc.is_in(table["session"], pa.array(self.retired))))
             packed = list(map(_PACK, zip(*map(values, table.columns), strict=True)))
@@ -105,7 +102,7 @@ class Index:
             findings = _Findings({})
             for id_, trace in read_traces(self._storage, file).items():
                 record = self._checker.checked(trace).generation
-                fault = prompt_fault(self._run.chat, trace, bool(self._run.settings.earlier_kwargs))
+                fault = self._checker.prompt_fault(trace)
                 faults = (*record.faults, "prompt_incomplete") if fault == "incomplete" else record.faults
                 findings.records[id_] = (record.reasoning_tokens, faults)
                 if fault == "mended":

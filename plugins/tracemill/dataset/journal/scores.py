@@ -5,8 +5,8 @@ import uuid
 import msgspec
 
 from tracemill.dataset.journal.files import ROOT
+from tracemill.dataset.sessions import LEAST_TOLERANCE
 from tracemill.dataset.storage import Storage, documents
-from tracemill.servers.preflight.scoring import LEAST_TOLERANCE
 
 
 class Replayed(msgspec.Struct, frozen=True):

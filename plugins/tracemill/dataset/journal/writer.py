@@ -8,9 +8,10 @@ from contextlib import suppress
 
 from tracemill import home
 from tracemill.dataset.journal.files import ROOT, encode_segment
-from tracemill.dataset.records import Trace, digest
+from tracemill.dataset.records import Trace
 from tracemill.dataset.storage import LocalStorage, Missing, Storage, StorageError
 from tracemill.errors import TracemillError
+from tracemill.model.digest import digest
 
 log = logging.getLogger(__name__)
 

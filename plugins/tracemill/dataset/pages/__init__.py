@@ -9,8 +9,9 @@ from pathlib import Path
 import jinja2
 
 from tracemill.dataset.pages.view import build_view
+from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import duration
-from tracemill.dataset.runs.results import Run
+from tracemill.dataset.runs.settings import Settings
 
 _HERE = Path(__file__).parent
 
@@ -28,9 +29,15 @@ def _jinja() -> jinja2.Environment:
     return jinja
 
 
-def render_report(run: Run, failures: Sequence[str] = (), live: bool = False, version: str | None = None) -> str:
+def render_report(
+    run: RunFolder, settings: Settings, failures: Sequence[str] = (), live: bool = False, version: str | None = None
+) -> str:
     """`version` names the one being written, which storage doesn't show yet."""
-    return _jinja().get_template("page.html.jinja").render(v=build_view(run, version), failures=failures, live=live)
+    return (
+        _jinja()
+        .get_template("page.html.jinja")
+        .render(v=build_view(run, settings, version), failures=failures, live=live)
+    )
 
 
 def render_notice(failures: Sequence[str], notice: str) -> str:

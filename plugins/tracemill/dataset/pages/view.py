@@ -4,17 +4,21 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from tracemill.dataset.pages.samples import Sample, Samples
+from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, all_progress
-from tracemill.dataset.runs.results import Chunk, Lengths, Outcome, Plan, Projection, Run, Validation
+from tracemill.dataset.runs.results import Chunk, Lengths, Outcome, Plan, Projection, Validation
+from tracemill.dataset.runs.settings import Settings
+from tracemill.dataset.sessions import Session, run_sessions
 from tracemill.dataset.storage import documents
-from tracemill.servers.sessions import Session, run_sessions
+from tracemill.dataset.versions.reader import Version, read_version
+from tracemill.recipe import Recipe
 
 _MOST_BARS = 60
 _SAMPLED_CHUNKS = 3
 
 
 @dataclass(frozen=True)
-class Standing:
+class PartProgress:
     """How far some part of the run is, in conversations."""
 
     label: str
@@ -30,17 +34,19 @@ class Standing:
 
 @dataclass
 class View:
-    run: Run
+    settings: Settings
+    recipe: Recipe
     version: str | None
     plan: Plan | None
     validation: Validation | None
     outcome: Outcome | None
     projection: Projection | None
     sessions: list[Session]
+    damage: str | None = None  # what has become of the version since it was published
     errors: list[str] = field(default_factory=list)  # as far as storage knows
-    overall: Standing = Standing("All", 0, 0, 0)
-    sources: list[Standing] = field(default_factory=list)
-    chunks: list[Standing] = field(default_factory=list)
+    overall: PartProgress = PartProgress("All", 0, 0, 0)
+    sources: list[PartProgress] = field(default_factory=list)
+    chunks: list[PartProgress] = field(default_factory=list)
     tokens_per_second: float = 0
     throughput: list[tuple[float, float]] = field(default_factory=list)  # seconds from the first reply, tokens a second
     faults: dict[str, int] = field(default_factory=dict)
@@ -48,10 +54,11 @@ class View:
     samples: list[Sample] = field(default_factory=list)
 
 
-def build_view(run: Run, version: str | None = None) -> View:
+def build_view(run: RunFolder, settings: Settings, version: str | None = None) -> View:
     outcome = run.read("outcome.json", Outcome)
     view = View(
-        run=run,
+        settings=settings,
+        recipe=Recipe.model_validate(settings.recipe),
         version=version or (outcome.version if outcome else None),
         plan=run.read("plan.json", Plan),
         validation=run.read("validation.json", Validation),
@@ -59,11 +66,13 @@ def build_view(run: Run, version: str | None = None) -> View:
         projection=run.read("projection.json", Projection),
         sessions=run_sessions(run),
     )
+    if outcome and outcome.kind != "trial" and not version:
+        view.damage = _damage(read_version(run.storage, outcome.version))
     if view.plan is None:
         return view
     progress = all_progress(run)
     live = [p for p in progress if p.live]
-    _add_standings(view, view.plan, progress, sum(p.conversations_per_second for p in live))
+    _add_progress(view, view.plan, progress, sum(p.conversations_per_second for p in live))
     view.tokens_per_second = sum(p.tokens_per_second for p in live)
     view.throughput = _throughput(progress)
     if live:
@@ -80,8 +89,15 @@ def build_view(run: Run, version: str | None = None) -> View:
     return view
 
 
-def _add_standings(view: View, plan: Plan, progress: list[ChunkProgress], rate: float) -> None:
-    samples, by_index = view.run.recipe.sampling.samples, {p.index: p for p in progress}
+def _damage(version: Version | None) -> str | None:
+    if version is None:
+        return "This version has since been pruned or deleted."
+    lost = version.lost_files()
+    return f"This version has lost {', '.join(lost[:5])}. `tracemill verify` says how to mend it." if lost else None
+
+
+def _add_progress(view: View, plan: Plan, progress: list[ChunkProgress], rate: float) -> None:
+    samples, by_index = view.recipe.sampling.samples, {p.index: p for p in progress}
 
     def left(chunk: Chunk) -> Counter[str]:
         known = by_index.get(chunk.index)
@@ -92,15 +108,15 @@ def _add_standings(view: View, plan: Plan, progress: list[ChunkProgress], rate: 
         total = counts.selected * samples
         # Chunks mix the sources, so each gets its share of the pace.
         view.sources.append(
-            Standing(name, total, total - remaining[name], rate * remaining[name] / (remaining.total() or 1))
+            PartProgress(name, total, total - remaining[name], rate * remaining[name] / (remaining.total() or 1))
         )
     total = sum(source.total for source in view.sources)
-    view.overall = Standing("All", total, total - remaining.total(), rate)
+    view.overall = PartProgress("All", total, total - remaining.total(), rate)
     for chunk in plan.chunks:
         known, total = by_index.get(chunk.index), chunk.size * samples
         state = "waiting" if known is None else "silent" if known.state == "running" and not known.live else known.state
         pace = known.conversations_per_second if known and known.live else 0
-        view.chunks.append(Standing(f"chunk {chunk.index + 1}", total, total - left(chunk).total(), pace, state))
+        view.chunks.append(PartProgress(f"chunk {chunk.index + 1}", total, total - left(chunk).total(), pace, state))
 
 
 def _throughput(progress: list[ChunkProgress]) -> list[tuple[float, float]]:

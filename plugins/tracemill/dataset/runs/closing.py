@@ -4,9 +4,10 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import ChunkProgress
-from tracemill.dataset.runs.results import Run
 from tracemill.dataset.storage import documents
+from tracemill.recipe.schema import Budget
 
 _CLOSED = "closed.json"
 
@@ -15,19 +16,21 @@ class _Closed(msgspec.Struct):
     reason: str
 
 
-def close_run(run: Run, reason: str) -> None:
+def close_run(run: RunFolder, reason: str) -> None:
     """Admit no more work, and let the run publish what it has."""
-    documents.write_once(run.storage, run.key(_CLOSED), _Closed(reason))
+    run.write_once(_CLOSED, _Closed(reason))
 
 
-def closed(run: Run) -> str | None:
+def closed(run: RunFolder) -> str | None:
     marker = run.read(_CLOSED, _Closed)
     return marker.reason if marker else None
 
 
-class Budget:
-    def __init__(self, run: Run, chunk: int | None = None) -> None:
-        self._run, self._chunk, self._limits = run, chunk, run.recipe.budget
+class BudgetWatch:
+    """Tells a step when its run admits no more work."""
+
+    def __init__(self, run: RunFolder, limits: Budget, started: datetime, chunk: int | None = None) -> None:
+        self._run, self._chunk, self._limits, self._started = run, chunk, limits, started
         self._closed: str | None = None
         self._seen: dict[str, tuple[str, int]] = {}
         self._others = 0
@@ -47,6 +50,6 @@ class Budget:
         limits = self._limits
         if limits.tokens and self._others + own_tokens >= limits.tokens:
             return self._closed or "the token budget is spent"
-        if limits.time and (datetime.now(UTC) - self._run.settings.started).total_seconds() >= limits.time:
+        if limits.time and (datetime.now(UTC) - self._started).total_seconds() >= limits.time:
             return self._closed or "the time budget is spent"
         return self._closed

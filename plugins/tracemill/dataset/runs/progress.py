@@ -5,13 +5,11 @@ from typing import Literal
 
 import msgspec
 
-from tracemill.dataset.runs.results import Lengths, Run
-from tracemill.dataset.storage import documents
+from tracemill.dataset.runs.folder import RunFolder
+from tracemill.dataset.runs.results import Lengths
 
 SHARE_SECONDS = 2.0  # how often a chunk writes its progress and reads the others'
 _SILENT_SECONDS = 60
-
-
 TIMELINE_SECONDS = 5
 
 
@@ -48,15 +46,15 @@ class BreakerState(msgspec.Struct, frozen=True):
 BREAKER = "breaker.json"
 
 
-def chunk_progress(run: Run, index: int) -> ChunkProgress | None:
+def chunk_progress(run: RunFolder, index: int) -> ChunkProgress | None:
     return run.read(f"progress/{index:05d}.json", ChunkProgress)
 
 
-def all_progress(run: Run) -> list[ChunkProgress]:
-    return documents.read_all(run.storage, run.storage.list(run.key("progress")), ChunkProgress)
+def all_progress(run: RunFolder) -> list[ChunkProgress]:
+    return run.read_all("progress", ChunkProgress)
 
 
-def reset_breaker(run: Run) -> None:
+def reset_breaker(run: RunFolder) -> None:
     run.write(BREAKER, BreakerState())
 
 

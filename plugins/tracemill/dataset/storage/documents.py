@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from tracemill.dataset.records import FORMAT_VERSION, digest
+from tracemill.dataset.records import FORMAT_VERSION
 from tracemill.dataset.storage.base import Missing, Storage, StorageError
 from tracemill.errors import FatalError
+from tracemill.model.digest import digest
 
 D = TypeVar("D", bound=msgspec.Struct)
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,16 +9,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from tracemill.dataset.storage import Storage, documents
-from tracemill.dataset.storage.tables import from_parquet
-from tracemill.dataset.versions import vocabulary
 from tracemill.dataset.versions.exports import EXPORTS
-from tracemill.dataset.versions.manifest import File, Manifest, measure
-from tracemill.errors import FatalError, UsageError
+from tracemill.dataset.versions.manifest import File
+from tracemill.dataset.versions.reader import Version, open_version
+from tracemill.errors import FatalError, UsageError, suggestion
+from tracemill.recipe.connections import Connections
 
 log = logging.getLogger(__name__)
-
-Version = tuple[Storage, Manifest]
 
 
 @dataclass(frozen=True)
@@ -28,9 +24,20 @@ class Pulled:
     script: str  # the commands that train on it
 
 
-def pull(version: Version, target: Path, name: str, since: Version | None = None) -> Pulled:
+def pull(
+    uri: str, target: Path, export: str, since: str | None, connection: str | None, connections: Connections
+) -> Pulled:
+    if export not in EXPORTS:
+        raise UsageError(f"There is no export {export!r}. {suggestion(export, EXPORTS)}")
+    version = open_version(uri, connection, connections)
+    if since and "/" not in since:
+        since = f"{version.uri.rpartition('/')[0]}/{since}"
+    return _pull(version, target, export, open_version(since, connection, connections) if since else None)
+
+
+def _pull(version: Version, target: Path, name: str, since: Version | None) -> Pulled:
     """The files appear only once every checksum has matched."""
-    folder, manifest = version
+    manifest = version.manifest
     target, prefix = target.absolute(), f"exports/{name}/"
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UsageError(f"{target} is not empty, and a trainer would read what is there too. Name a new folder.")
@@ -40,10 +47,10 @@ def pull(version: Version, target: Path, name: str, since: Version | None = None
     with tempfile.TemporaryDirectory(dir=target if in_place else target.parent, prefix=".tracemill-") as temporary:
         scratch = Path(temporary, "export")
         scratch.mkdir()
-        files = [file for file in manifest.files if file.path.startswith(prefix)]
+        files = version.files(prefix)
         if files and since is None:
             for file in files:
-                _download(folder, file, scratch / file.path.removeprefix(prefix), scratch)
+                _download(version, file, scratch / file.path.removeprefix(prefix), scratch)
             rows = manifest.counts.published
         else:
             rows = _build(version, name, since, scratch)
@@ -55,36 +62,18 @@ def pull(version: Version, target: Path, name: str, since: Version | None = None
     return Pulled(rows, EXPORTS[name].script(manifest, str(target)))
 
 
-def _damaged(folder: Storage, file: File) -> FatalError:
-    return FatalError(f"{folder.uri}/{file.path} does not match its checksum. Run `tracemill verify` on the version.")
-
-
-def _download(folder: Storage, file: File, path: Path, within: Path) -> None:
+def _download(version: Version, file: File, path: Path, within: Path) -> None:
     if not path.resolve().is_relative_to(within.resolve()):
-        raise FatalError(f"The manifest in {folder.uri} names a file outside its version: {file.path}.")
+        raise FatalError(f"The manifest in {version.uri} names a file outside its version: {file.path}.")
     log.info("Downloading %s (%.1f MB)", file.path, file.bytes / 1e6)
     path.parent.mkdir(parents=True, exist_ok=True)
-    with folder.open(file.path) as source, path.open("w+b") as copy:
-        shutil.copyfileobj(source, copy, 16 << 20)
-        copy.seek(0)
-        if measure(copy) != (file.bytes, file.sha256):
-            raise _damaged(folder, file)
-
-
-def _checked(folder: Storage, file: File) -> bytes:
-    data = folder.get(file.path)
-    if hashlib.sha256(data).hexdigest() != file.sha256:
-        raise _damaged(folder, file)
-    return data
+    version.download(file, path)
 
 
 def _shards(version: Version) -> Iterator[tuple[str, pa.Table]]:
-    folder, manifest = version
-    for file in manifest.files:
-        if file.path.startswith("data/"):
-            log.info("Reading %s of version %s", file.path, manifest.version)
-            split = "validation" if file.path.startswith("data/validation-") else "train"
-            yield split, from_parquet(_checked(folder, file), f"{folder.uri}/{file.path}")
+    for file in version.files("data/"):
+        log.info("Reading %s of version %s", file.path, version.name)
+        yield "validation" if file.path.startswith("data/validation-") else "train", version.table(file)
 
 
 def _marks(table: pa.Table) -> list[bytes]:
@@ -94,7 +83,6 @@ def _marks(table: pa.Table) -> list[bytes]:
 
 
 def _build(version: Version, name: str, since: Version | None, scratch: Path) -> int:
-    folder, manifest = version
     known = {mark for _, table in _shards(since) for mark in _marks(table)} if since else set()
     export, rows = EXPORTS[name], 0
     for split, table in _shards(version):
@@ -102,6 +90,5 @@ def _build(version: Version, name: str, since: Version | None, scratch: Path) ->
         if len(new):
             export.append(scratch, split, new)
             rows += len(new)
-    data = _checked(folder, next(file for file in manifest.files if file.path == vocabulary.FILE))
-    export.close(scratch, documents.decode(data, vocabulary.DraftVocabulary, vocabulary.FILE))
+    export.close(scratch, version.draft_vocabulary())
     return rows

@@ -8,21 +8,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.dataset.records import DATA
-from tracemill.dataset.storage import Missing, Storage
+from tracemill.dataset.storage import Missing
 from tracemill.dataset.storage.tables import from_parquet
 from tracemill.dataset.versions.manifest import Manifest, measure
+from tracemill.dataset.versions.reader import Version
 
 _COUNTED = {"data": "published", "quarantine": "quarantined", "rejected": "rejected"}
 _COLUMNS = ["id", "conversation_id", "input_ids", "loss_mask", "prompt_tokens", "output_tokens", "finish_reason"]
 
 
-def verify(folder: Storage, manifest: Manifest) -> list[str]:
-    """Everything that is wrong with the version in this folder."""
+def verify(version: Version) -> list[str]:
+    """Everything that is wrong with it."""
+    manifest = version.manifest
     problems, counts, rows = [], manifest.counts, Counter[str]()
     ids, conversations = Counter[str](), set[str]()
     for file in manifest.files:
         try:
-            with folder.open(file.path) as stream:
+            with version.open(file) as stream:
                 size, sha256 = measure(stream)
         except Missing:
             problems.append(f"{file.path} is missing")
@@ -30,9 +32,9 @@ def verify(folder: Storage, manifest: Manifest) -> list[str]:
         if (size, sha256) != (file.bytes, file.sha256):
             problems.append(f"{file.path} does not match its checksum ({size:,} bytes; {file.bytes:,} expected)")
         elif (kind := file.path.partition("/")[0]) in _COUNTED:
-            with folder.open(file.path) as stream:
+            with version.open(file) as stream:
                 columns = ["source"] if kind == "rejected" else _COLUMNS
-                table = from_parquet(stream, f"{folder.uri}/{file.path}", columns)
+                table = from_parquet(stream, f"{version.uri}/{file.path}", columns)
             rows[kind] += len(table)
             if len(table) != file.rows:
                 problems.append(f"{file.path} has {len(table):,} rows, and the manifest says {file.rows}")
@@ -55,7 +57,7 @@ def verify(folder: Storage, manifest: Manifest) -> list[str]:
     if doubled := sum(count > 1 for count in ids.values()):
         problems.append(f"{doubled:,} row ids occur more than once")
     listed = {"manifest.json", *(file.path for file in manifest.files)}
-    return problems + [f"{key} is not in the manifest" for key in folder.list("") if key not in listed]
+    return problems + [f"{key} is not in the manifest" for key in version.stored_sizes() if key not in listed]
 
 
 def _row_problems(table: pa.Table, manifest: Manifest) -> Iterator[str]:

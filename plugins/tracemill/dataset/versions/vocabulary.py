@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-Tally = NDArray[np.int64]
+TokenCounts = NDArray[np.int64]
 
 FILE = "draft_vocab.json"
 
@@ -21,18 +21,18 @@ class DraftVocabulary(msgspec.Struct, frozen=True):
     def t2d(self) -> NDArray[np.bool_]:
         return np.isin(np.arange(self.target_size), self.ids)
 
-    def coverage(self, tally: Tally) -> float:
-        return float(tally[self.ids].sum() / tally.sum())
+    def coverage(self, counts: TokenCounts) -> float:
+        return float(counts[self.ids].sum() / counts.sum())
 
 
-def count_generated(table: pa.Table, target_size: int) -> Tally:
-    tally = np.zeros(target_size, np.int64)
+def count_generated(table: pa.Table, target_size: int) -> TokenCounts:
+    counts = np.zeros(target_size, np.int64)
     for batch in table.select(["input_ids", "loss_mask"]).to_batches(200):
         ids, mask = (column.flatten().to_numpy() for column in batch.columns)
-        tally += np.bincount(ids[mask == 1], minlength=target_size)
-    return tally
+        counts += np.bincount(ids[mask == 1], minlength=target_size)
+    return counts
 
 
-def commonest(tally: Tally, size: int, version: str) -> DraftVocabulary:
+def commonest(counts: TokenCounts, size: int, version: str) -> DraftVocabulary:
     """By count, then by id. So the lowest unused ids fill what is left, as in the trainers' own code."""
-    return DraftVocabulary(version, len(tally), sorted(np.argsort(-tally, kind="stable")[:size].tolist()))
+    return DraftVocabulary(version, len(counts), sorted(np.argsort(-counts, kind="stable")[:size].tolist()))

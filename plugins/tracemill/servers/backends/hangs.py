@@ -6,15 +6,15 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from tracemill.servers.backends.base import Backend, Load
 from tracemill.servers.backends.faults import Fault
-from tracemill.servers.backends.sglang import Client, Load
 
 T = TypeVar("T")
 
 
-class Pulse:
-    def __init__(self, client: Client, hang_timeout: float) -> None:
-        self._client = client
+class HangWatch:
+    def __init__(self, backend: Backend, hang_timeout: float) -> None:
+        self._backend = backend
         self._hang_timeout = hang_timeout
         self._load: Load | None = None
         self._progress = time.monotonic()
@@ -47,9 +47,9 @@ class Pulse:
             task.cancel()
 
     async def _moving(self, waiting: bool) -> bool:
-        before, self._load = self._load, await self._client.load()
+        before, self._load = self._load, await self._backend.load()
         if self._load and self._load.requests:
             return before is None or self._load.counters != before.counters
         if self._load and waiting:
             return False
-        return await self._client.healthy()
+        return await self._backend.healthy()

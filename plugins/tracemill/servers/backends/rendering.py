@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 
-from tracemill.dataset.records import Message, Tools, openai_message
+from tracemill.dataset.sessions import ServerInfo
 from tracemill.model.chat import Chat
 from tracemill.model.families import Family
+from tracemill.model.messages import Message, Tools, openai_message
 from tracemill.model.template import Unrenderable
-from tracemill.servers.backends.sglang import Client, ServerInfo
+from tracemill.servers.backends.base import Backend
 
 
-async def render_on_server(client: Client, chat: Chat, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
+async def render_on_server(backend: Backend, chat: Chat, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
     if control := chat.controls.first_said(messages, tools):
         raise Unrenderable(f"it holds the control string {control}, which the server's rendering can't encode as text")
-    ids = await client.render([openai_message(message) for message in messages], tools, chat.spec.template_kwargs)
+    ids = await backend.render([openai_message(message) for message in messages], tools, chat.spec.template_kwargs)
     text = "".join(chat.decode(ids).split())
     parts = [(f"a turn of the {message.role}", message.content) for message in messages]
     parts += [("a tool call", call.name) for message in messages for call in message.tool_calls]
@@ -24,8 +25,8 @@ async def render_on_server(client: Client, chat: Chat, messages: Sequence[Messag
     return ids
 
 
-def tool_parser(family: Family, info: ServerInfo) -> str | None:
-    if info.backend != "sglang":
+def tool_parser(backend: Backend, family: Family, info: ServerInfo) -> str | None:
+    if not backend.abilities.parses_calls:
         return None
     own = (info.flags or {}).get("tool_call_parser")
     return (family.tool_parser or own) if family.binding else (own or family.tool_parser)

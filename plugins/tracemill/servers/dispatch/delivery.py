@@ -9,8 +9,8 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
-from tracemill.dataset.runs.results import Run
 from tracemill.errors import TracemillError
+from tracemill.model.chat import Chat
 from tracemill.servers.backends.faults import Busy, Fault, NeverConnected, Refused
 from tracemill.servers.dispatch.endpoint import Endpoint, Outage
 from tracemill.servers.dispatch.pool import Pool
@@ -38,12 +38,12 @@ class Courier:
 
     1 strike: sent again as usual, since most crashes are no prompt's fault.
     2 strikes: first asks for one token, alone, which finds a prompt that crashes on being read.
-    3 and 4: runs among at most 16, then 4, of its like. 5, or after a crash without company: runs alone.
-    A crash while alone convicts.
+    3 and 4: runs among at most 16, then 4, of its like. 5, or after a crash with no other request in flight: runs
+    alone. A crash while alone convicts.
     """
 
-    def __init__(self, run: Run, pool: Pool) -> None:
-        self._run, self._pool = run, pool
+    def __init__(self, pool: Pool, chat: Chat, outage_timeout: float) -> None:
+        self._pool, self._chat, self._outage_timeout = pool, chat, outage_timeout
         self._cohorts = {3: asyncio.Semaphore(16), 4: asyncio.Semaphore(4)}
         self._last_reply = 0.0
         self._convictions = 0
@@ -89,27 +89,29 @@ class Courier:
 
     async def _serves_others(self, endpoint: Endpoint) -> bool:
         """Before a request is blamed, the server must show that it can answer a trivial one."""
-        model, ids = self._run.settings.model, self._run.chat.encode("Hello")
+        model, ids = self._chat.spec, self._chat.encode("Hello")
         try:
-            await endpoint.call(lambda rid: endpoint.client.generate(ids, {"max_new_tokens": 1}, rid, model.vocab_size))
+            await endpoint.call(
+                lambda rid: endpoint.backend.generate(ids, {"max_new_tokens": 1}, rid, model.vocab_size)
+            )
         except (Fault, Refused, Outage):
             return False
         return True
 
     def _check_patience(self, since: float, endpoint: Endpoint, fault: Fault) -> None:
-        limit = self._run.recipe.server.outage_timeout
+        limit = self._outage_timeout
         silent = time.monotonic() - max(since, self._last_reply)
         # Time without a server is the pool's to judge; and a long request in flight means that one works.
         if silent > limit and not isinstance(fault, NeverConnected) and self._pool.oldest_request() < limit / 2:
             raise TracemillError(
-                f"{endpoint.client.url} has failed every request for {silent:.0f} s (server.outage_timeout), "
+                f"{endpoint.backend.url} has failed every request for {silent:.0f} s (server.outage_timeout), "
                 f"the last with: {fault}. Check the server's log, then run again."
             )
 
     def _convict(self, endpoint: Endpoint, again: bool) -> Exception:
         self._convictions += not again
         if self._convictions > _MOST_CONVICTIONS_IN_A_ROW:
-            return TracemillError(f"{endpoint.client.url} crashes on one prompt after another. Check its log.")
+            return TracemillError(f"{endpoint.backend.url} crashes on one prompt after another. Check its log.")
         self._pool.note_progress()
         log.warning("One prompt crashes the server even when sent alone. It is quarantined as request_failed.")
         return Undeliverable("it crashes the server, even when sent alone", endpoint)
@@ -117,4 +119,4 @@ class Courier:
     def _warn(self, endpoint: Endpoint, fault: Fault) -> None:
         if time.monotonic() - self._warned > 30:
             self._warned = time.monotonic()
-            log.warning("%s: %s. Trying again.", endpoint.client.url, fault)
+            log.warning("%s: %s. Trying again.", endpoint.backend.url, fault)

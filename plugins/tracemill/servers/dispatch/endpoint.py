@@ -7,13 +7,13 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from tracemill.dataset.runs.results import Run
+from tracemill.dataset.sessions import Session
 from tracemill.errors import FatalError
+from tracemill.recipe import Recipe
+from tracemill.servers.backends.base import Backend, Load
 from tracemill.servers.backends.faults import Disconnected, Fault, NeverConnected
-from tracemill.servers.backends.hangs import Pulse
-from tracemill.servers.backends.sglang import Client, Load
+from tracemill.servers.backends.hangs import HangWatch
 from tracemill.servers.dispatch.window import STEP_SECONDS, Window
-from tracemill.servers.sessions import Session
 
 T = TypeVar("T")
 
@@ -23,24 +23,26 @@ _WORKERS_START_WITHIN = 30  # seconds of each other
 class Outage(Exception):
     """The server died or hung while it had this request."""
 
-    def __init__(self, company: int) -> None:
-        self.alone = company <= 1
+    def __init__(self, requests_in_flight: int) -> None:
+        self.alone = requests_in_flight <= 1
 
 
 class Endpoint:
     """One session with one server. It is never used again once down."""
 
-    def __init__(self, client: Client, session: Session, load: Load | None, run: Run) -> None:
-        self.client, self.session = client, session
-        self.context = session.server.room or run.settings.model.context
-        self.window = Window(run.recipe.generate.concurrency, load)
+    def __init__(
+        self, backend: Backend, session: Session, load: Load | None, recipe: Recipe, context: int | None
+    ) -> None:
+        self.backend, self.session = backend, session
+        self.context = session.server.room or context
+        self.window = Window(recipe.generate.concurrency, load)
         self.others = 0  # requests from this host's other chunks
-        self.pulse = Pulse(client, run.recipe.server.hang_timeout)
+        self._hangs = HangWatch(backend, recipe.server.hang_timeout)
         self.requests: dict[str, tuple[asyncio.Task[Any], float]] = {}
         self.abandoned: list[str] = []
         self.down: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._started, self._opened = load.started if load else None, time.time()
-        self._company = 0
+        self._in_flight_at_failure = 0
         self._probe: asyncio.Task[None] | None = None
 
     @property
@@ -56,7 +58,7 @@ class Endpoint:
             await asyncio.sleep(STEP_SECONDS)
             load = None
             with suppress(Fault, FatalError):  # `watch` judges whether the server is well
-                load = await self.client.load() if self.window.follows_load and self.requests else None
+                load = await self.backend.load() if self.window.follows_load and self.requests else None
             self.window.step(load, self.held)
 
     async def call(self, request: Callable[[str], Coroutine[Any, Any, T]]) -> T:
@@ -70,15 +72,15 @@ class Endpoint:
             self.abandoned.append(rid)
             if (current := asyncio.current_task()) and current.cancelling():
                 raise
-            raise Outage(self._company) from None
+            raise Outage(self._in_flight_at_failure) from None
         except Disconnected as fault:
             await self.verify()
             if self.down.done() and not isinstance(fault, NeverConnected):
-                raise Outage(self._company) from None
+                raise Outage(self._in_flight_at_failure) from None
             raise
         finally:
             del self.requests[rid]
-        self.pulse.note_progress()
+        self._hangs.note_progress()
         return result
 
     async def verify(self) -> None:
@@ -91,7 +93,7 @@ class Endpoint:
     async def _look(self) -> None:
         for last in (False, False, True):
             try:
-                load = await self.client.load()
+                load = await self.backend.load()
             except Disconnected as fault:
                 if last or isinstance(fault, NeverConnected):
                     return self.fail(str(fault))
@@ -110,20 +112,20 @@ class Endpoint:
 
     def fail(self, why: str) -> None:
         if not self.down.done():
-            self._company = len(self.requests)
+            self._in_flight_at_failure = len(self.requests)
             self.down.set_result(why)
             for task, _ in self.requests.values():
                 task.cancel()
 
     async def watch(self) -> str:
         """Returns, with the reason, once the server is down."""
-        while not (await asyncio.wait([self.down], timeout=self.pulse.interval))[0]:
-            reading = asyncio.create_task(self.pulse.hung(waiting=bool(self.requests)))
+        while not (await asyncio.wait([self.down], timeout=self._hangs.interval))[0]:
+            reading = asyncio.create_task(self._hangs.hung(waiting=bool(self.requests)))
             try:
                 either: list[asyncio.Future[Any]] = [reading, self.down]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if reading.done() and reading.result():
-                    self.fail(self.pulse.diagnosis)
+                    self.fail(self._hangs.diagnosis)
             finally:
                 reading.cancel()
             await self.verify()

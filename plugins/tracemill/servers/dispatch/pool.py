@@ -10,20 +10,20 @@ from contextlib import asynccontextmanager, suppress
 
 from filelock import FileLock, Timeout
 
-from tracemill.dataset.runs.results import Run
 from tracemill.errors import TracemillError
+from tracemill.servers.addresses import Servers
+from tracemill.servers.backends import connect
 from tracemill.servers.backends.faults import Fault
-from tracemill.servers.backends.sglang import Client
 from tracemill.servers.dispatch.endpoint import Endpoint
 from tracemill.servers.host.folder import Lease, Use
-from tracemill.servers.sessions import Servers
+from tracemill.servers.sessions import Sessions
 
 log = logging.getLogger(__name__)
 
 
 class Pool:
-    def __init__(self, run: Run, servers: Servers, fresh: bool) -> None:
-        self._run, self._servers, self._fresh = run, servers, fresh
+    def __init__(self, servers: Servers, sessions: Sessions, fresh: bool) -> None:
+        self._servers, self._sessions, self._fresh, self._recipe = servers, sessions, fresh, servers.recipe
         self._endpoints: dict[int, Endpoint] = {}
         self._failing: dict[int, tuple[float, str]] = {}
         self._change = asyncio.Event()
@@ -65,10 +65,10 @@ class Pool:
 
     def share(self, lease: Lease, chunk: int, demand: int) -> int:
         """Exchange news with this host's other chunks. Returns the demand of those that go before this one."""
-        up = {endpoint.client.url: endpoint for endpoint in self.up}
+        up = {endpoint.backend.url: endpoint for endpoint in self.up}
         in_flight = {url: len(endpoint.requests) for url, endpoint in up.items()}
         windows = {url: endpoint.window.size for url, endpoint in up.items()}
-        ahead, others = lease.renew(Use(self._run.id, chunk, demand, in_flight, windows))
+        ahead, others = lease.renew(Use(self._sessions.run.id, chunk, demand, in_flight, windows))
         for url, endpoint in up.items():
             endpoint.others = sum(use.in_flight.get(url, 0) for use in others)
             for size in (use.windows[url] for use in others if url in use.windows):
@@ -117,24 +117,23 @@ class Pool:
             self._halt.set()
 
     async def _keep_connected(self, slot: int) -> None:
-        first, last_life = True, ""
+        first, last_start = True, ""
         while True:
-            url, life = await self._servers.locate(slot, self._halt, revive=first)
-            if life != last_life:
+            url, start_id = await self._servers.locate(slot, self._halt, revive=first)
+            if start_id != last_start:
                 self._failing.pop(slot, None)
-            async with Client(url, self._servers.api_key) as client:
-                try:
-                    # Where we can't tell one life of a server from the next, take any return for a new one.
-                    fresh = self._fresh or not (first or life)
-                    session = await self._servers.open_session(client, life, fresh=fresh)
-                    endpoint = Endpoint(client, session, await client.load(), self._run)
-                except Fault as fault:
-                    self._note_failure(slot, f"{url}: {fault}")
-                    await asyncio.sleep(min(2.0, self._run.recipe.server.hang_timeout / 5))
-                else:
+            try:
+                async with connect(url, self._servers.api_key) as backend:
+                    # Where we can't tell one start of a server from the next, take any return for a new one.
+                    fresh = self._fresh or not (first or start_id)
+                    session = await self._sessions.open(backend, start_id, fresh=fresh)
+                    load = await backend.load()
                     self._failing.pop(slot, None)
-                    await self._use(slot, endpoint)
-            first, last_life = False, life
+                    await self._use(slot, Endpoint(backend, session, load, self._recipe, self._servers.model.context))
+            except Fault as fault:
+                self._note_failure(slot, f"{url}: {fault}")
+                await asyncio.sleep(min(2.0, self._recipe.server.hang_timeout / 5))
+            first, last_start = False, start_id
 
     async def _use(self, slot: int, endpoint: Endpoint) -> None:
         self._endpoints[slot] = endpoint
@@ -142,18 +141,18 @@ class Pool:
         sizing = asyncio.create_task(endpoint.keep_sizing())
         try:
             why = await endpoint.watch()
-            log.warning("%s is down (%s). Its requests will be sent again.", endpoint.client.url, why)
+            log.warning("%s is down (%s). Its requests will be sent again.", endpoint.backend.url, why)
         finally:
             sizing.cancel()
             open_requests = [*endpoint.requests]
-            await endpoint.client.abort(list(dict.fromkeys([*open_requests, *endpoint.abandoned])))
+            await endpoint.backend.abort(list(dict.fromkeys([*open_requests, *endpoint.abandoned])))
 
     def _note_failure(self, slot: int, what: str) -> None:
         if slot not in self._failing:
             log.warning("Waiting for %s", what)
         self._failing[slot] = (self._failing.get(slot, (time.monotonic(), ""))[0], what)
         away = time.monotonic() - max(since for since, _ in self._failing.values())
-        if len(self._failing) == len(self._servers) and away > self._run.recipe.server.outage_timeout:
+        if len(self._failing) == len(self._servers) and away > self._recipe.server.outage_timeout:
             details = "; ".join(what for _, what in self._failing.values())
             raise TracemillError(
                 f"No server has answered for {away:.0f} s (server.outage_timeout). {details}. Finished generations "

@@ -2,9 +2,8 @@
 
 import time
 
-import msgspec
-
-from tracemill.servers.backends.sglang import Load
+from tracemill.servers.backends.base import Load
+from tracemill.servers.host.folder import WindowSize
 
 STEP_SECONDS = 1.0
 
@@ -18,15 +17,6 @@ def _queue(running: int) -> int:
     return max(2, running // 4)
 
 
-class Size(msgspec.Struct, frozen=True):
-    """A decision on a window. The chunks on a host all follow the latest."""
-
-    requests: int
-    decided: float = 0
-    before: tuple[int, float] | None = None  # on trial: the size and the rate to beat
-    rests_until: float = 0
-
-
 class Window:
     def __init__(self, fixed: int | None, load: Load | None) -> None:
         slots = min(load.slots, _MOST_SLOTS) if load else 0
@@ -35,13 +25,13 @@ class Window:
         self._most = most + _queue(most)
         self._refusals = self._replies = self._tokens = 0
         self._seconds = 0.0
-        self._take(Size(fixed or first + _queue(first)))
+        self._take(WindowSize(fixed or first + _queue(first)))
 
     @property
     def limit(self) -> int:
         return max(1, self.size.requests - self._refusals)
 
-    def adopt(self, size: Size) -> None:
+    def adopt(self, size: WindowSize) -> None:
         if not self._fixed and size.decided > self.size.decided:
             self._take(size)
 
@@ -59,7 +49,7 @@ class Window:
         if not load.waiting and not cramped:
             wanted = max(wanted, self.size.requests)  # we may merely have had nothing to send
         # The least keeps another client's long queue from crowding us out.
-        self._take(Size(min(self._most, max(wanted, _queue(running))), time.time()))
+        self._take(WindowSize(min(self._most, max(wanted, _queue(running))), time.time()))
 
     def replied(self, tokens: int, seconds: float, held: int) -> None:
         """Where the server tells no load: grow for as long as that raises the rate, and try again after a rest."""
@@ -73,12 +63,12 @@ class Window:
             return
         rate = size.requests * self._tokens / self._seconds
         if size.before and rate < _WORTHWHILE_GAIN * size.before[1]:
-            self._take(Size(size.before[0], now, rests_until=now + _REST_FOR_TRIALS * (now - size.decided)))
+            self._take(WindowSize(size.before[0], now, rests_until=now + _REST_FOR_TRIALS * (now - size.decided)))
         elif size.requests < self._most:
-            self._take(Size(min(self._most, int(size.requests * _TRIAL_GROWTH)), now, (size.requests, rate)))
+            self._take(WindowSize(min(self._most, int(size.requests * _TRIAL_GROWTH)), now, (size.requests, rate)))
         else:
-            self._take(Size(size.requests, now))
+            self._take(WindowSize(size.requests, now))
 
-    def _take(self, size: Size) -> None:
+    def _take(self, size: WindowSize) -> None:
         self.size = size
         self._replies, self._tokens, self._seconds = 0, 0, 0.0

@@ -18,7 +18,6 @@ from filelock import FileLock
 
 from tracemill import home
 from tracemill.dataset.records import FORMAT_VERSION
-from tracemill.servers.dispatch.window import Size
 from tracemill.servers.host.processes import Process
 
 _LEASE_SECONDS = 120  # a frozen holder stops counting after this
@@ -47,7 +46,7 @@ class State(msgspec.Struct, frozen=True):
     supervisor: Process
     phase: Literal["starting", "ready", "stopping", "stopped", "failed"] = "starting"
     server: Process | None = None
-    life: str = ""  # new at each start and restart
+    start_id: str = msgspec.field(default="", name="life")  # new at each start and restart; the name is format 1's
     restarts: int = 0
     error: str | None = None
     format_version: int = FORMAT_VERSION
@@ -62,6 +61,15 @@ class _Claim(msgspec.Struct):
     seconds: float | None  # None: until released
 
 
+class WindowSize(msgspec.Struct, frozen=True):
+    """A decision on a window. The chunks on a host all follow the latest."""
+
+    requests: int
+    decided: float = 0
+    before: tuple[int, float] | None = None  # on trial: the size and the rate to beat
+    rests_until: float = 0
+
+
 class Use(msgspec.Struct, frozen=True):
     """What a chunk tells the others on its host."""
 
@@ -69,7 +77,7 @@ class Use(msgspec.Struct, frozen=True):
     chunk: int
     demand: int  # how many requests it could have in flight
     in_flight: dict[str, int] = {}  # by the server's URL, as are the windows
-    windows: dict[str, Size] = {}
+    windows: dict[str, WindowSize] = {}
 
 
 class _Lease(msgspec.Struct):

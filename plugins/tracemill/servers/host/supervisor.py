@@ -21,9 +21,11 @@ import msgspec
 from filelock import Timeout
 
 from tracemill.errors import FatalError
+from tracemill.servers.backends.base import Backend
 from tracemill.servers.backends.faults import Fault
-from tracemill.servers.backends.hangs import Pulse
-from tracemill.servers.backends.sglang import Client
+from tracemill.servers.backends.hangs import HangWatch
+from tracemill.servers.backends.http import Http
+from tracemill.servers.backends.sglang import Sglang
 from tracemill.servers.host import processes
 from tracemill.servers.host.folder import ServerFolder, State, host_lock
 from tracemill.servers.host.processes import Process
@@ -68,10 +70,11 @@ class Supervisor:
 
     async def _serve(self) -> str:
         """Keep the server up. Returns why that is no longer possible."""
-        async with Client(self._command.url, self._key) as client:
+        async with Http(self._command.url, self._key) as http:
+            backend = Sglang(http)
             while True:
                 began, (child, copier) = time.time(), self._spawn()
-                work = asyncio.create_task(self._watch(client))
+                work = asyncio.create_task(self._watch(backend))
                 try:
                     while child.poll() is None and not work.done():
                         await asyncio.sleep(0.1)
@@ -91,31 +94,31 @@ class Supervisor:
                 self._write_log(f"tracemill: SGLang {what}; restarting it\n".encode())
                 self._update(restarts=restarts + 1)
 
-    async def _watch(self, client: Client) -> str:
+    async def _watch(self, backend: Backend) -> str:
         """Wait until the server is ready, then until it hangs. Returns what went wrong."""
         command, deadline = self._command, time.monotonic() + self._command.ready_timeout
         while True:
             with suppress(Fault):
-                if await self._answers(client):
+                if await self._answers(backend):
                     break
             if time.monotonic() > deadline:
                 return f"ran past server.launch.ready_timeout ({command.ready_timeout:.0f} s)"
             await asyncio.sleep(0.25)
         self._loaded = True
         self._update(phase="ready")
-        pulse = Pulse(client, command.hang_timeout)
-        while not await pulse.hung(waiting=False):
-            await asyncio.sleep(pulse.interval)
+        hangs = HangWatch(backend, command.hang_timeout)
+        while not await hangs.hung(waiting=False):
+            await asyncio.sleep(hangs.interval)
         return f"made no progress for {command.hang_timeout:.0f} s (server.hang_timeout)"
 
-    async def _answers(self, client: Client) -> bool:
+    async def _answers(self, backend: Backend) -> bool:
         host, port = self._command.host, self._command.port
         holders = set(processes.listeners(port))
         ours = {process.pid for process in self._state.server.session()} if holders and self._state.server else set()
         # SGLang finds out only after loading the weights, and until then the stranger would pass for it.
         if holders and not holders & ours:
             raise FatalError(processes.port_taken(host, port))
-        return bool(holders) and await client.healthy()
+        return bool(holders) and await backend.healthy()
 
     async def _until_unused(self) -> None:
         while True:
@@ -150,7 +153,7 @@ class Supervisor:
             # If the supervisor is killed, the server goes too, rather than hold the GPUs unowned.
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
-        self._update(phase="starting", server=Process.of(child.pid), life=uuid.uuid4().hex)
+        self._update(phase="starting", server=Process.of(child.pid), start_id=uuid.uuid4().hex)
         copier = threading.Thread(target=self._copy_log, args=[child.stdout], daemon=True)
         copier.start()
         return child, copier

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from tracemill import home
-from tracemill.dataset.records import digest
 from tracemill.errors import FatalError, UsageError, suggestion
 from tracemill.model import families
+from tracemill.model.digest import digest
 from tracemill.model.spec import ModelSpec
 from tracemill.recipe.schema import Launch
 from tracemill.servers.host import processes

@@ -18,9 +18,9 @@ from typing import Any
 
 import msgspec
 
-from tracemill.dataset.records import digest
 from tracemill.errors import FatalError, Stopped, TracemillError
 from tracemill.model import files
+from tracemill.model.digest import digest
 from tracemill.model.spec import ModelSpec
 from tracemill.recipe.schema import Launch, Server
 from tracemill.servers.host import processes

@@ -8,48 +8,42 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
-import msgspec
-
-from tracemill.dataset.records import Message, openai_message
+from tracemill.dataset.sessions import LEAST_TOLERANCE, REPLAY, PreflightCheck, ServerInfo
 from tracemill.errors import FatalError
 from tracemill.model.chat import Chat
+from tracemill.model.messages import Message, openai_message
 from tracemill.model.template import Unrenderable
 from tracemill.model.tokenizer import AWKWARD_TEXTS
 from tracemill.recipe import Recipe
+from tracemill.servers.backends.base import Backend
 from tracemill.servers.backends.faults import Absent, Disconnected, Fault, Refused, patiently
 from tracemill.servers.backends.rendering import render_on_server, tool_parser
-from tracemill.servers.backends.sglang import Client, ServerInfo
 from tracemill.servers.launch.flags import unsafe
-from tracemill.servers.preflight.canaries import QUESTIONS, Canaries, Finding, Judge, Status
-from tracemill.servers.preflight.scoring import LEAST_TOLERANCE, calibrate
+from tracemill.servers.preflight.canaries import QUESTIONS, Canaries, Finding, Judge
+from tracemill.servers.preflight.scoring import calibrate
 
 log = logging.getLogger(__name__)
 
-REPLAY = "replay"
 _PROBE_TOKENS = 32
 _REPORT_SECONDS = 15
-
-
-class Check(msgspec.Struct, frozen=True):
-    name: str
-    status: Status
-    detail: str
 
 
 class Preflight:
     """After `run`, `takes_seeds` and `tolerance` hold what it has found out about the server."""
 
-    def __init__(self, client: Client, info: ServerInfo, chat: Chat, recipe: Recipe, judge: Judge, tools: bool) -> None:
+    def __init__(
+        self, backend: Backend, info: ServerInfo, chat: Chat, recipe: Recipe, judge: Judge, tools: bool
+    ) -> None:
         """`tools`: some prompts offer tools."""
-        self._client, self._info, self._chat, self._recipe, self._judge = client, info, chat, recipe, judge
+        self._backend, self._info, self._chat, self._recipe, self._judge = backend, info, chat, recipe, judge
         self._spec, flags = chat.spec, info.flags or {}
         # On a GPU, one seeded request moves the whole batch to a slower sampler, and still isn't repeatable.
         self.takes_seeds = bool(flags.get("enable_deterministic_inference")) or flags.get("device") == "cpu"
         self._tools = tools
         self.tolerance = LEAST_TOLERANCE
-        self._canary = Canaries(client, chat.spec, info.room, recipe.sampling.max_new_tokens, self.takes_seeds)
+        self._canary = Canaries(backend, chat.spec, info.room, recipe.sampling.max_new_tokens, self.takes_seeds)
 
-    async def run(self) -> list[Check]:
+    async def run(self) -> list[PreflightCheck]:
         """Stops at the first failure, since sending another model's ids could kill the server."""
         checks = []
         for name, check in (
@@ -102,7 +96,7 @@ class Preflight:
 
     async def _tokenizer(self) -> Finding:
         for text in (*AWKWARD_TEXTS, *(self._spec.markers or ())):
-            theirs = await patiently(partial(self._client.tokenize, text))
+            theirs = await patiently(partial(self._backend.tokenize, text))
             if theirs is None:
                 return "not checked", "the server does not answer /tokenize"
             if (ours := self._chat.encode(text)) != theirs:
@@ -118,7 +112,7 @@ class Preflight:
         messages = [Message("system", "Be brief."), Message("user", " ".join(AWKWARD_TEXTS).strip())]
         shaped = [openai_message(message) for message in messages]
         try:
-            theirs = await patiently(lambda: self._client.render(shaped, (), self._spec.template_kwargs))
+            theirs = await patiently(lambda: self._backend.render(shaped, (), self._spec.template_kwargs))
         except Disconnected:
             raise
         except (Fault, Refused) as error:
@@ -140,7 +134,7 @@ class Preflight:
             return "passed", "same ids for a conversation"
         at = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(theirs))
         here, there = (self._chat.decode(ids[max(0, at - 3) : at + 12]) for ids in (ours, theirs))
-        if self._info.backend == "vllm" and self._chat.channels:
+        if self._backend.abilities.renders_harmony and self._chat.channels:
             return "warning", (
                 f"the prompt has {here!r} here and {there!r} on the server. vLLM renders gpt-oss with Harmony rather "
                 "than its template; it is sent our ids, so capture is exact all the same"
@@ -165,7 +159,7 @@ class Preflight:
     async def _canaries(self) -> Finding:
         try:
             finding = await self._canary.run(self._prompt, self._judge)
-            if self._info.backend == "sglang" and self._info.flags is None:
+            if self._backend.abilities.may_be_deterministic and self._info.flags is None:
                 self.takes_seeds = await self._repeats_itself()
         except (Refused, Absent, FatalError) as error:
             return "failed", f"a simple prompt failed: {error}"
@@ -189,7 +183,7 @@ class Preflight:
             "chat_template_kwargs": self._spec.template_kwargs,
         }
         try:
-            message = await self._client.chat(body)
+            message = await self._backend.chat(body)
         except (Fault, Refused) as error:
             return "not checked", f"/v1/chat/completions did not answer ({error})"
         for name in ("reasoning_content", "reasoning"):
@@ -203,14 +197,14 @@ class Preflight:
     async def _replay(self) -> Finding:
         """Whether the logprobs that this server returns with a reply can be reproduced by scoring it."""
         sampling, settings = self._spec.sampling, self._recipe.validation.replay
-        if not settings.rows or self._info.backend != "sglang":
+        if not settings.rows or not self._backend.abilities.scores:
             return "not checked", "it needs SGLang, and validate.replay.rows above 0"
         if sampling["presence_penalty"] or sampling["frequency_penalty"] or sampling["repetition_penalty"] != 1:
             return "not checked", "sampling penalties change the logprobs"
         hot, ids = sampling["temperature"] not in (0, 1), await self._prompt(QUESTIONS[0])
         try:
             found = await patiently(
-                lambda: calibrate(self._client, ids, hot, self._probe_tokens, self._spec.vocab_size)
+                lambda: calibrate(self._backend, ids, hot, self._probe_tokens, self._spec.vocab_size)
             )
         except Disconnected:
             raise
@@ -231,12 +225,12 @@ class Preflight:
 
     async def _tool_parser(self) -> Finding:
         consequence = "so any tool call will count as tool_call_invalid"
-        parser = tool_parser(self._chat.family, self._info)
+        parser = tool_parser(self._backend, self._chat.family, self._info)
         if parser is None:
             fix = ". Use SGLang, started with --tool-call-parser" * self._tools
             return "warning" if self._tools else "not checked", f"the server has none, {consequence}{fix}"
         try:
-            await patiently(lambda: self._client.parse_calls("Hello", [], parser))
+            await patiently(lambda: self._backend.parse_calls("Hello", [], parser))
         except Disconnected:
             raise
         except (Fault, Refused) as error:
@@ -246,11 +240,11 @@ class Preflight:
     async def _prompt(self, question: str) -> list[int]:
         messages = [Message("user", question)]
         if self._spec.template is None:
-            return await patiently(lambda: render_on_server(self._client, self._chat, messages))
+            return await patiently(lambda: render_on_server(self._backend, self._chat, messages))
         return self._chat.render(messages)
 
 
-async def _shown(name: str, check: Callable[[], Awaitable[Finding]]) -> Check:
+async def _shown(name: str, check: Callable[[], Awaitable[Finding]]) -> PreflightCheck:
     """Run a check, and say so while it takes long. The caller reports a failure."""
     began, task = time.monotonic(), asyncio.ensure_future(check())
     try:
@@ -261,7 +255,7 @@ async def _shown(name: str, check: Callable[[], Awaitable[Finding]]) -> Check:
     status, detail = task.result()
     if status != "failed":
         log.log(logging.WARNING if status == "warning" else logging.INFO, "  %-13s %s: %s", name, status, detail)
-    return Check(name, status, detail)
+    return PreflightCheck(name, status, detail)
 
 
 def _model_name(path: str) -> str:

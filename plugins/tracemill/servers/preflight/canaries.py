@@ -7,16 +7,16 @@ import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from tracemill.dataset.records import Ids
+from tracemill.dataset.sessions import Status
+from tracemill.model.messages import Ids
 from tracemill.model.spec import ModelSpec
-from tracemill.servers.backends.faults import Refused, Reply, patiently
-from tracemill.servers.backends.sglang import Client
+from tracemill.servers.backends.base import Backend, Reply
+from tracemill.servers.backends.faults import Refused, patiently
 
-Status = Literal["passed", "warning", "failed", "not checked"]
 Finding = tuple[Status, str]
 
 QUESTIONS = (
@@ -39,8 +39,8 @@ Judge = Callable[[Ids, Reply], Judged]
 
 
 class Canaries:
-    def __init__(self, client: Client, spec: ModelSpec, room: int | None, cap: int, seeded: bool) -> None:
-        self._client, self._spec, self._room, self._seeded = client, spec, room or spec.context or 1 << 30, seeded
+    def __init__(self, backend: Backend, spec: ModelSpec, room: int | None, cap: int, seeded: bool) -> None:
+        self._backend, self._spec, self._room, self._seeded = backend, spec, room or spec.context or 1 << 30, seeded
         self._cap = self.affordable = min(cap, _MOST_TOKENS)
 
     async def run(self, prompt: Callable[[str], Awaitable[list[int]]], judge: Judge) -> Finding:
@@ -77,7 +77,7 @@ class Canaries:
             most = max(1, min(tokens, self._room - len(ids) - 1))
             sampling = {**spec.sampling, "max_new_tokens": most, "stop_token_ids": spec.stop_ids}
             sampling |= {"sampling_seed": random.getrandbits(31)} if self._seeded else {}
-            return self._client.generate(ids, sampling | changes, f"preflight-{uuid.uuid4().hex}", spec.vocab_size)
+            return self._backend.generate(ids, sampling | changes, f"preflight-{uuid.uuid4().hex}", spec.vocab_size)
 
         try:
             return await patiently(send)
@@ -94,8 +94,8 @@ class Canaries:
         self.affordable = min(self._cap, max(_LEAST_TOKENS, int(_SECONDS * tokens / (time.monotonic() - began))))
 
     def _begins_well(self, result: Judged) -> bool:
-        due = self._spec.markers is not None and self._spec.must_think
-        return result.faults == ["truncated"] and (result.thinks or not due)
+        expected = self._spec.markers is not None and self._spec.must_think
+        return result.faults == ["truncated"] and (result.thinks or not expected)
 
     def _verdict(self, results: list[Judged]) -> Finding:
         """None was whole. A cut reply counts against the model only if it had room to begin a thought, and didn't."""

@@ -7,38 +7,39 @@ import time
 from contextlib import suppress
 
 from tracemill.dataset.runs.closing import close_run
-from tracemill.dataset.runs.results import Run
+from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.storage import StorageError
 from tracemill.errors import TracemillError
 from tracemill.servers.launch.launcher import release_servers
 from tracemill.steps.generate.chunk import Attempt
+from tracemill.steps.run import Run
 
 log = logging.getLogger(__name__)
 
 _MOST_OUTAGES = 5
 
 
-def generate(run: Run, index: int, stop: threading.Event | None = None, due: threading.Event | None = None) -> None:
-    """Safe to repeat, and to run beside another attempt at the same chunk. Setting `stop` ends it in seconds.
+def generate(run: Run, index: int, next_may_load: threading.Event | None = None) -> None:
+    """Safe to repeat, and to run beside another attempt at the same chunk.
 
-    It sets `due` once the chunks before it are nearly sent.
+    It sets `next_may_load` once the chunks before it are nearly sent.
     """
-    stop, due = stop or threading.Event(), due or threading.Event()
+    next_may_load = next_may_load or threading.Event()
     for _ in range(_MOST_OUTAGES if run.storage.remote else 0):
         try:
-            return _attempt(run, index, stop, due)
+            return _attempt(run, index, next_may_load)
         except StorageError:
-            if not _storage_returns(run, stop):
+            if not _storage_returns(run.folder, run.recipe.server.outage_timeout, run.stop):
                 raise
-    return _attempt(run, index, stop, due)
+    return _attempt(run, index, next_may_load)
 
 
-def _storage_returns(run: Run, stop: threading.Event) -> bool:
+def _storage_returns(folder: RunFolder, patience: float, stop: threading.Event) -> bool:
     """Wait for storage. Failing instead would use up the task's retries within minutes."""
-    deadline, away = time.monotonic() + run.recipe.server.outage_timeout, False
+    deadline, away = time.monotonic() + patience, False
     while time.monotonic() < deadline:
         try:
-            run.plan()
+            folder.plan()
             return True
         except StorageError as error:
             if not away:
@@ -49,8 +50,8 @@ def _storage_returns(run: Run, stop: threading.Event) -> bool:
     return False
 
 
-def _attempt(run: Run, index: int, stop: threading.Event, due: threading.Event) -> None:
-    attempt = Attempt(run, run.plan().chunks[index], stop, due)
+def _attempt(run: Run, index: int, next_may_load: threading.Event) -> None:
+    attempt = Attempt(run, run.folder.plan().chunks[index], next_may_load)
     try:
         # Read again after each pass: a rival attempt's earlier reply wins, and may need another next turn.
         while attempt.load():
@@ -61,6 +62,6 @@ def _attempt(run: Run, index: int, stop: threading.Event, due: threading.Event) 
         raise
     if attempt.unfinished and (reason := attempt.closed):
         log.info("Chunk %s ends early: %s.", index + 1, reason)
-        close_run(run, reason)
+        close_run(run.folder, reason)
         release_servers(run.recipe.uri)  # the teardown would wait for every queued chunk to pass through
     attempt.report()

@@ -2,30 +2,24 @@
 
 import uuid
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
+from tracemill.dataset.journal.checker import read_reply
 from tracemill.dataset.records import Trace
+from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import BREAKER, BreakerState, reset_breaker
-from tracemill.dataset.runs.results import Run
 from tracemill.dataset.storage import documents
 from tracemill.errors import FatalError
-from tracemill.model.checks import explain_unsplit, read_reply
+from tracemill.model.chat import Chat
+from tracemill.model.checks import CHECKS, explain_unsplit
+from tracemill.recipe.schema import Validate
 
 WINDOW = 100
 _NEARLY_ALL = 0.95
 _FEW = 3  # thoughts in the answer, which are no matter of chance
 _SOUND, _FAULTY, _TRUNCATED, _UNSPLIT = b".ftu"
-_CAUSES = {
-    "reasoning_unclosed": "the model never writes the closing marker. Check model.reasoning and model.family",
-    "reasoning_empty": "thinking is off, or the model does not reason. Check model.template_kwargs",
-    "answer_empty": "the model stops after its thought. Check the stop tokens in generation_config.json",
-    "stray_marker": "the template and the model disagree on who writes the opener. Check the chat template",
-    "repetition": "the sampling is too greedy, or the weights are damaged. Check sampling and quantization",
-    "tool_call_invalid": "the server's tool parser is missing or of another family. Check model.family",
-    "request_failed": "the server refuses these requests; the sample has its answer",
-    "truncated": "sampling.max_new_tokens is too low for this model, or the server's context is",
-}
 
 
 class Tripped(FatalError):
@@ -40,8 +34,8 @@ class Breaker:
     The order of arrival would mislead: empty replies all come first, and truncated ones all at once.
     """
 
-    def __init__(self, run: Run, stopped_by: str | None) -> None:
-        self._run, self._gates = run, run.recipe.validation
+    def __init__(self, run: RunFolder, gates: Validate, chat: Callable[[], Chat], stopped_by: str | None) -> None:
+        self._run, self._gates, self._chat = run, gates, chat
         self._marks = bytearray()
         self._inherited = 0
         self._faults: Counter[str] = Counter()
@@ -108,17 +102,17 @@ class Breaker:
 
     def _message(self, count: int, faults: list[str], trace: Trace) -> str:
         fault = max(faults, key=self._faults.__getitem__)
-        text = trace.generation.error or self._run.chat.decode(trace.output_ids)
+        text = trace.generation.error or self._chat().decode(trace.output_ids)
         sample = text if len(text) < 400 else f"{text[:200]} [...] {text[-200:]}"
         if fault == "reasoning_unsplit":
             return (
-                f"The circuit breaker stopped the run: {explain_unsplit(read_reply(self._run.chat, trace))}. If such "
+                f"The circuit breaker stopped the run: {explain_unsplit(read_reply(self._chat(), trace))}. If such "
                 f"replies are rare slips, set validate.checks.reasoning_unsplit: quarantine.\nSample: {sample!r}"
             )
         return (
             f"The circuit breaker stopped the run: {count} replies within {WINDOW} failed, most as {fault}.\n"
             f"Sample: {sample!r}\n"
-            f"Likely cause: {_CAUSES.get(fault, 'see that check')}.\n"
+            f"Likely cause: {CHECKS[fault].cause if fault in CHECKS else 'see that check'}.\n"
             f"If the server was at fault, fix it, retire its replies with `tracemill discard "
             f"{trace.generation.session}`, and run again."
         )

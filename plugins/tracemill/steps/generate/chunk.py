@@ -6,44 +6,42 @@ import time
 from contextlib import suppress
 
 from tracemill.dataset import journal
-from tracemill.dataset.conversation import Request, Rules, advance
+from tracemill.dataset.conversation import Request, advance
 from tracemill.dataset.records import Prompt
-from tracemill.dataset.runs.closing import Budget
 from tracemill.dataset.runs.progress import SHARE_SECONDS
-from tracemill.dataset.runs.results import Chunk, Run
+from tracemill.dataset.runs.results import Chunk
 from tracemill.dataset.storage import StorageError
 from tracemill.dataset.storage.tables import prompts_in, read_table
 from tracemill.errors import FatalError, Stopped
-from tracemill.model.checks import Checker
 from tracemill.servers.dispatch.pool import Pool
 from tracemill.servers.host.folder import Lease
-from tracemill.servers.sessions import Servers
 from tracemill.steps.generate.breaker import Breaker, Tripped
 from tracemill.steps.generate.replay import replay
-from tracemill.steps.generate.reporter import Tally
+from tracemill.steps.generate.reporter import Reporter
 from tracemill.steps.generate.turn import Turns
+from tracemill.steps.run import Run
 
 _TICK_SECONDS = 0.1
 _RENDERED_TOGETHER = 64
 
 
 class Attempt:
-    def __init__(self, run: Run, chunk: Chunk, stop: threading.Event, due: threading.Event) -> None:
-        self._run, self._chunk, self._stop, self._due = run, chunk, stop, due
-        self._rules = Rules(run)
+    def __init__(self, run: Run, chunk: Chunk, next_may_load: threading.Event) -> None:
+        self._run, self._chunk, self._stop, self._next_may_load = run, chunk, run.stop, next_may_load
+        self._rules = run.rules()
         self._folder = journal.folder(run.id, chunk.index)
         self._prompts = list(prompts_in(read_table(run.storage, chunk.prompts)))
-        self._tally, self._active = Tally(run, chunk), 0
-        self._checker, self._budget = Checker(run), Budget(run, chunk.index)
+        self._reporter, self._active = Reporter(run.folder, chunk, run.recipe.sampling.samples, lambda: run.chat), 0
+        self._checker, self._budget = run.checker(), run.budget(chunk.index)
 
     @property
     def closed(self) -> str | None:
         """Why the run admits no more work, if it doesn't."""
-        return self._budget.spent(self._tally.progress.tokens)
+        return self._budget.spent(self._reporter.progress.tokens)
 
     @property
     def unfinished(self) -> bool:
-        return self._tally.left > 0
+        return self._reporter.left > 0
 
     def load(self) -> bool:
         """Find out from storage what is left to do. Returns whether anything is, and may be done."""
@@ -52,34 +50,34 @@ class Attempt:
         journal.drain_spool(run.storage)
         own = journal.compact(run.storage, self._folder)
         # Another run may have done this work since we planned it.
-        newer = sorted(set(journal.of_other_runs(run.storage, run.id)) - set(run.plan().journals))
-        self._index = journal.Index(run, [*self._chunk.journals, *newer, *own])
+        newer = sorted(set(journal.of_other_runs(run.storage, run.id)) - set(run.folder.plan().journals))
+        self._index = journal.Index(run.storage, [*self._chunk.journals, *newer, *own], self._checker)
         self._todo = [
             (prompt, sample)
             for prompt in self._prompts
             for sample in range(run.recipe.sampling.samples)
             if isinstance(advance(prompt, sample, self._index.lookup, self._rules), Request)
         ]
-        self._tally.expect([prompt.source for prompt, _ in self._todo])
+        self._reporter.expect([prompt.source for prompt, _ in self._todo])
         return bool(self._todo) and not self.closed
 
     async def work(self) -> None:
         run = self._run
-        self._breaker = Breaker(run, self._tally.progress.stopped_by)
-        servers = Servers(run)
-        self._pool = Pool(run, servers, fresh=self._breaker.awaits_preflight)
-        self._turns = Turns(run, self._pool)
+        self._breaker = Breaker(run.folder, run.recipe.validation, lambda: run.chat, self._reporter.progress.stopped_by)
+        servers = run.servers()
+        self._pool = Pool(servers, run.sessions(), fresh=self._breaker.awaits_preflight)
+        self._turns = Turns(run.folder, run.recipe, await asyncio.to_thread(lambda: run.chat), self._pool)
         self._in_flight: dict[str, asyncio.Event] = {}
         self._writer = journal.Writer(run.storage, self._folder)
         self._lease = Lease(servers.folder, servers.owner)
-        self._ahead = self._pool.share(self._lease, self._chunk.index, self._tally.left)
+        self._ahead = self._pool.share(self._lease, self._chunk.index, self._reporter.left)
         try:
             async with asyncio.TaskGroup() as group:
                 helpers = [group.create_task(job) for job in (self._pool.watch(), self._tick(), self._share())]
                 await self._converse_all()
                 if self._turns.sampled:
                     await asyncio.to_thread(self._writer.close, run.recipe.server.outage_timeout, self._stop)
-                    await replay(run, self._pool, self._folder)
+                    await replay(run.storage, self._folder, self._pool, run.recipe.validation.replay.tolerance)
                 for helper in helpers:
                     helper.cancel()
         except ExceptionGroup as errors:
@@ -99,7 +97,7 @@ class Attempt:
         with suppress(StorageError):  # generation goes on while storage is away
             await asyncio.to_thread(self._breaker.begin)
             await asyncio.to_thread(self._budget.poll)
-        self._tally.begin(pool.capacity)
+        self._reporter.begin(pool.capacity)
         async with asyncio.TaskGroup() as group:
             rendering = None
             for number, (prompt, sample) in enumerate(self._todo):
@@ -133,11 +131,11 @@ class Attempt:
             self._index.add(trace.generation)
             self._in_flight.pop(request.key).set()
             reasons = self._rules.reasons(trace.generation.faults)
-            self._tally.reply(prompt, request, trace, reasons, time.monotonic() - sent)
+            self._reporter.reply(prompt, request, trace, reasons, time.monotonic() - sent)
             if ticket is not None:
                 self._breaker.observe(ticket, trace)
         else:
-            self._tally.conversation_done(prompt.source)
+            self._reporter.conversation_done(prompt.source)
         self._active -= 1
         self._pool.changed()
 
@@ -148,10 +146,10 @@ class Attempt:
                 raise Stopped
             if self._writer.error:
                 raise self._writer.error
-            self._ahead = self._pool.share(self._lease, self._chunk.index, self._tally.left)
+            self._ahead = self._pool.share(self._lease, self._chunk.index, self._reporter.left)
             if self._ahead <= 2 * self._pool.capacity:
-                self._due.set()
-            self._tally.log(periodic=True)
+                self._next_may_load.set()
+            self._reporter.log(periodic=True)
             await asyncio.sleep(_TICK_SECONDS)
 
     async def _share(self) -> None:
@@ -165,13 +163,13 @@ class Attempt:
         self._budget.poll()
         if retired := journal.retired_sessions(self._run.storage) & self._pool.sessions():
             raise FatalError(f"Server session {min(retired)} was discarded. Fix the server, then run again.")
-        self._tally.save("running")
+        self._reporter.save("running")
 
     def report(self, error: Exception | None = None) -> None:
         if isinstance(error, Tripped):
-            self._tally.progress.stopped_by = error.trip
-        self._tally.log(periodic=False)
-        self._tally.save("failed" if error else "done", str(error) if error else None)
+            self._reporter.progress.stopped_by = error.trip
+        self._reporter.log(periodic=False)
+        self._reporter.save("failed" if error else "done", str(error) if error else None)
 
 
 def _first(errors: BaseException) -> BaseException:

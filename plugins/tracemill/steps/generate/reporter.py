@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import msgspec
@@ -11,19 +11,21 @@ import msgspec
 from tracemill.dataset.conversation import Request
 from tracemill.dataset.pages.samples import Quota, Sample, Samples, sample_of
 from tracemill.dataset.records import Prompt, Trace
+from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, chunk_progress, duration
-from tracemill.dataset.runs.results import Chunk, Run
+from tracemill.dataset.runs.results import Chunk
+from tracemill.model.chat import Chat
 
 log = logging.getLogger(__name__)
 
 _LOG_SECONDS = 15.0
 
 
-class Tally:
+class Reporter:
     """Goes on from the chunk's earlier attempts. Only `save` may be called from another thread."""
 
-    def __init__(self, run: Run, chunk: Chunk) -> None:
-        self._run, self._chunk = run, chunk
+    def __init__(self, run: RunFolder, chunk: Chunk, samples: int, chat: Callable[[], Chat]) -> None:
+        self._run, self._chunk, self._total, self._chat = run, chunk, chunk.size * samples, chat
         self.progress = chunk_progress(run, chunk.index) or ChunkProgress(chunk.index)
         self._began: float | None = None
         self._logged = 0.0
@@ -52,7 +54,7 @@ class Tally:
         for fault in record.faults:
             progress.faults[fault] = progress.faults.get(fault, 0) + 1
         if self._quota.take(prompt.source, reasons):
-            self._samples.append(sample_of(self._run.chat, trace, prompt.source_id, reasons))
+            self._samples.append(sample_of(self._chat(), trace, prompt.source_id, reasons))
 
     def conversation_done(self, source: str) -> None:
         self.progress.left[source] -= 1
@@ -70,7 +72,7 @@ class Tally:
     def log(self, periodic: bool) -> None:
         if self._began is None or (periodic and time.monotonic() - self._logged < _LOG_SECONDS):
             return
-        self._logged, total = time.monotonic(), self._chunk.size * self._run.recipe.sampling.samples
+        self._logged, total = time.monotonic(), self._total
         tokens, conversations = self._rates()
         eta = f", about {duration(self.left / conversations)} left" if self.left and conversations else ""
         label = self._chunk.label.partition(":")[0]

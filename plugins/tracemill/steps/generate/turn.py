@@ -16,27 +16,21 @@ import numpy as np
 
 from tracemill.dataset import journal
 from tracemill.dataset.conversation import Request, next_messages
-from tracemill.dataset.records import (
-    FinishReason,
-    Generation,
-    Ids,
-    Message,
-    ParsedCalls,
-    Prompt,
-    ToolCall,
-    Trace,
-    call_id,
-)
-from tracemill.dataset.runs.results import Run
+from tracemill.dataset.journal.checker import read_reply
+from tracemill.dataset.records import FinishReason, Generation, Prompt, Trace
+from tracemill.dataset.runs.folder import RunFolder
+from tracemill.dataset.sessions import Session
 from tracemill.errors import FatalError
-from tracemill.model.checks import read_reply
+from tracemill.model.chat import Chat
+from tracemill.model.messages import Ids, Message, ParsedCalls, ToolCall, call_id
 from tracemill.model.template import Unrenderable
-from tracemill.servers.backends.faults import Disconnected, Fault, Refused, Reply, patiently
+from tracemill.recipe import Recipe
+from tracemill.servers.backends.base import Reply
+from tracemill.servers.backends.faults import Disconnected, Fault, Refused, patiently
 from tracemill.servers.backends.rendering import render_on_server, tool_parser
 from tracemill.servers.dispatch.delivery import Courier, Undeliverable
 from tracemill.servers.dispatch.endpoint import Endpoint
 from tracemill.servers.dispatch.pool import Pool
-from tracemill.servers.sessions import Session
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +55,10 @@ class _Turn:
 
 
 class Turns:
-    def __init__(self, run: Run, pool: Pool) -> None:
-        self._run, self._model = run, run.settings.model
-        self._courier = Courier(run, pool)
-        self._replay = run.recipe.validation.replay
+    def __init__(self, run: RunFolder, recipe: Recipe, chat: Chat, pool: Pool) -> None:
+        self._run, self._sampling, self._chat, self._model = run, recipe.sampling, chat, chat.spec
+        self._courier = Courier(pool, chat, recipe.server.outage_timeout)
+        self._replay = recipe.validation.replay
         self.sampled = Counter[bool]()  # for the replay proof: new replies, and continued ones
         self._told_unrenderable = False
         self._traces: dict[str, Trace] = {}  # a later turn, of any conversation, may build on one
@@ -78,7 +72,7 @@ class Turns:
             for prompt in prompts:
                 if prompt.id not in self._openings and not _is_long(prompt.script.opening):
                     with suppress(Unrenderable):
-                        self._openings[prompt.id] = self._run.chat.render(prompt.script.opening, prompt.script.tools)
+                        self._openings[prompt.id] = self._chat.render(prompt.script.opening, prompt.script.tools)
 
         if self._model.template is not None:
             await asyncio.to_thread(render)
@@ -87,7 +81,7 @@ class Turns:
         messages = prompt.script.opening
         parent = await self._trace(request.parent) if request.parent else None
         if parent:
-            reply = read_reply(self._run.chat, parent)
+            reply = read_reply(self._chat, parent)
             messages = (*reply.asked, *next_messages(reply.message(), prompt.script.follow_ups[request.turn - 1]))
         turn = _Turn(
             prompt, request, messages, parent, _NO_IDS, None if parent else self._openings.pop(prompt.id, None)
@@ -118,7 +112,7 @@ class Turns:
                 turn.ids = await self._render(turn, endpoint)
             except Unrenderable as problem:
                 return self._unrenderable(turn, session, str(problem))
-        cap = self._run.recipe.sampling.cap(len(turn.ids))
+        cap = self._sampling.cap(len(turn.ids))
         if not cap:
             error = f"the prompt's {len(turn.ids)} tokens leave too little of sampling.max_total_tokens"
             return self._record(turn, session.id, "no_room", error=error)
@@ -134,7 +128,7 @@ class Turns:
             return self._record(turn, session.id, "length", turn.so_far)
         if None not in (before := session.server.weight_version, now := reply.weight_version) and before != now:
             raise FatalError(
-                f"{endpoint.client.url} changed its weights during the run (version {before}, now {now}). "
+                f"{endpoint.backend.url} changed its weights during the run (version {before}, now {now}). "
                 "Give the run a server of its own."
             )
         endpoint.window.replied(len(reply.output_ids), time.monotonic() - sent, endpoint.held)
@@ -160,9 +154,9 @@ class Turns:
         return msgspec.structs.replace(trace, logprobs=[*[math.nan] * len(turn.so_far), *logprobs] if logprobs else ())
 
     async def _render(self, turn: _Turn, endpoint: Endpoint) -> list[int]:
-        chat, tools = self._run.chat, turn.prompt.script.tools
+        chat, tools = self._chat, turn.prompt.script.tools
         if chat.template is None:
-            return await render_on_server(endpoint.client, chat, turn.messages, tools)
+            return await render_on_server(endpoint.backend, chat, turn.messages, tools)
         if _is_long(turn.messages):
             return await asyncio.to_thread(chat.render, turn.messages, tools)
         return chat.render(turn.messages, tools)
@@ -183,7 +177,7 @@ class Turns:
             )
             try:
                 logprobs = turn.sampled and endpoint.session.can_replay
-                return await endpoint.client.generate(ids, sampling, rid, self._model.vocab_size, logprobs)
+                return await endpoint.backend.generate(ids, sampling, rid, self._model.vocab_size, logprobs)
             except Refused as refusal:
                 limit = refusal.context_limit()  # behind a router, only a refusal tells the context
                 if limit is None or (context and limit >= context) or endpoint.session.server.context:
@@ -191,15 +185,15 @@ class Turns:
                 endpoint.context = min(limit, endpoint.context or limit)
 
     async def _parse_calls(self, turn: _Turn, endpoint: Endpoint, output: Ids) -> ParsedCalls | None:
-        chat, tools = self._run.chat, turn.prompt.script.tools
-        if not tools or (parser := tool_parser(chat.family, endpoint.session.server)) is None:
+        chat, tools = self._chat, turn.prompt.script.tools
+        if not tools or (parser := tool_parser(endpoint.backend, chat.family, endpoint.session.server)) is None:
             return None
         if chat.channels:
             text = "<|start|>assistant" + chat.decode(output)
         else:
             text = chat.split(np.array(turn.ids, np.int32), output, stopped=True, tools=True).content
         try:
-            rest, calls = await patiently(lambda: endpoint.client.parse_calls(text, tools, parser))
+            rest, calls = await patiently(lambda: endpoint.backend.parse_calls(text, tools, parser))
         except Disconnected:
             raise
         except (Fault, Refused):
@@ -230,7 +224,7 @@ class Turns:
             continues=request.continues.id if request.continues else None,
             finish_reason=finish_reason,
             error=error,
-            cap=self._run.recipe.sampling.cap(len(ids)),
+            cap=self._sampling.cap(len(ids)),
             prompt_tokens=len(ids),
             output_tokens=len(output),
             extends_parent=before is not None and np.array_equal(ids[: len(before)], before),

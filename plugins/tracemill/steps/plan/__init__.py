@@ -14,15 +14,17 @@ import pyarrow as pa
 from tracemill.dataset import journal
 from tracemill.dataset.conversation import Request, Rules, advance
 from tracemill.dataset.records import PROMPTS, Generation
-from tracemill.dataset.runs.results import Chunk, Plan, Run
-from tracemill.dataset.storage import documents
+from tracemill.dataset.runs.results import Chunk, Plan
+from tracemill.dataset.storage import Storage
 from tracemill.dataset.storage.scatter import Scatter
 from tracemill.dataset.storage.tables import prompts_in, read_table, to_parquet, values
 from tracemill.errors import FatalError
 from tracemill.model import families
+from tracemill.recipe import Recipe
 from tracemill.steps.plan.guard import basis, guard
 from tracemill.steps.plan.order import Work, in_order, may_sort_by_length
 from tracemill.steps.plan.selection import select
+from tracemill.steps.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -31,36 +33,36 @@ _FOUND = np.dtype([("row", np.intp), ("key", np.uint64), ("source", np.intp), ("
 
 
 def plan(run: Run) -> Plan:
-    if stored := run.read("plan.json", Plan):
+    if stored := run.folder.read("plan.json", Plan):
         return stored
     journal.drain_spool(run.storage)
     files = journal.compact(run.storage)
-    index = journal.Index(run, files)
+    index = journal.Index(run.storage, files, run.checker())
     # Its own folder, so that a rival attempt at this step can't mix its files with ours.
-    folder = run.key(f"plan-{uuid.uuid4().hex[:8]}")
-    counts, selection = select(run, index.replies, folder)
+    folder = run.folder.key(f"plan-{uuid.uuid4().hex[:8]}")
+    counts, selection = select(run.storage, run.recipe, run.settings, run.staged(), index.replies, folder)
     if not selection:
         raise FatalError("No prompt is left after filters and de-duplication. Check the recipe's sources.")
 
-    work, fresh, mended = _missing_work(run, selection, index)
+    work, fresh, mended = _missing_work(run.storage, run.rules(), list(counts), selection, index)
     by_source = Counter({name: source.selected for name, source in counts.items()})
     now = basis(run, index.retired)
     guard(run, now, by_source - fresh, fresh, mended)
     _warn_of_unparsed_calls(run)
-    chunks = _write_chunks(run, selection, work, index.replies, folder)
+    chunks = _write_chunks(run.storage, run.recipe, selection, work, index.replies, folder)
     selected, left = by_source.total(), len(work.place)
     log.info("%s prompts selected, %s with work left, in %s chunks", f"{selected:,}", f"{left:,}", len(chunks))
     dataset = run.dataset()
     sampled = sorted({*dataset.sampled, *(staged.source for staged in run.staged() if staged.sampled)})
     run.note(selected=dataset.selected | by_source, finished=dict(by_source - fresh), basis=now, sampled=sampled)
-    return documents.write_once(run.storage, run.key("plan.json"), Plan(counts, selection, chunks, files))
+    return run.folder.write_once("plan.json", Plan(counts, selection, chunks, files))
 
 
 def _warn_of_unparsed_calls(run: Run) -> None:
     family, launch = families.named(run.settings.model.family), run.recipe.server.launch
     if (launch.args if launch else {}).get("tool_call_parser", family.tool_parser):
         return
-    if count := run.prompts_with_tools():
+    if count := run.folder.prompts_with_tools():
         fix = (
             "Name SGLang's parser for this model in server.launch.args.tool_call_parser"
             if launch
@@ -73,12 +75,14 @@ def _warn_of_unparsed_calls(run: Run) -> None:
         )
 
 
-def _missing_work(run: Run, selection: list[str], index: journal.Index) -> tuple[Work, Counter[str], bool]:
+def _missing_work(
+    storage: Storage, rules: Rules, labels: list[str], selection: list[str], index: journal.Index
+) -> tuple[Work, Counter[str], bool]:
     """The unfinished prompts, how many of each source's have no reply that counts, and if a wrong prompt is why."""
-    rules, fresh, start, mended = Rules(run), Counter[str](), 0, False
+    fresh, start, mended = Counter[str](), 0, False
     journals: dict[tuple[str, ...], int] = {(): 0}
     files: set[str] = set()
-    parts, sources = [], {source.label: number for number, source in enumerate(run.recipe.sources)}
+    parts, sources = [], {label: number for number, label in enumerate(labels)}
 
     def lookup(key: str) -> Sequence[Generation]:
         records = index.lookup(key)
@@ -86,7 +90,7 @@ def _missing_work(run: Run, selection: list[str], index: journal.Index) -> tuple
         return records
 
     for key in selection:
-        table, found = read_table(run.storage, key), []
+        table, found = read_table(storage, key), []
         for row, prompt in enumerate(prompts_in(table)):
             files.clear()
             index.wrong_prompts = 0
@@ -114,9 +118,11 @@ def _missing_work(run: Run, selection: list[str], index: journal.Index) -> tuple
     return work, fresh, mended
 
 
-def _write_chunks(run: Run, selection: list[str], work: Work, replies: pa.Table, folder: str) -> list[Chunk]:
-    order = in_order(work, replies, long_first=may_sort_by_length(run.recipe))
-    size, first_keys = max(run.recipe.generate.chunk_size, -(-len(order) // _MOST_CHUNKS)), work.first_key[order]
+def _write_chunks(
+    storage: Storage, recipe: Recipe, selection: list[str], work: Work, replies: pa.Table, folder: str
+) -> list[Chunk]:
+    order = in_order(work, replies, long_first=may_sort_by_length(recipe))
+    size, first_keys = max(recipe.generate.chunk_size, -(-len(order) // _MOST_CHUNKS)), work.first_key[order]
     edges = [0]
     while edges[-1] < len(order):
         end = min(len(order), edges[-1] + size)
@@ -128,14 +134,14 @@ def _write_chunks(run: Run, selection: list[str], work: Work, replies: pa.Table,
     with tempfile.TemporaryDirectory() as scratch:
         scatter = Scatter(Path(scratch), PROMPTS)
         for key in selection if len(order) else ():
-            table = read_table(run.storage, key)
+            table = read_table(storage, key)
             here = slice(*np.searchsorted(work.place, [start, start + len(table)]))
             buckets = np.searchsorted(edges, ranks[here], side="right") - 1
             scatter.add(table.take(work.place[here] - start), buckets, ranks[here])
             start += len(table)
         for number, (first, end) in enumerate(pairwise(edges)):
             key, prompts = f"{folder}/chunks/{number:05d}.parquet", scatter.take(number)
-            run.storage.put(key, to_parquet(prompts))
+            storage.put(key, to_parquet(prompts))
             label = f"chunk {number + 1} of {len(edges) - 1}: {len(prompts):,} prompts"
             files = {file for needs in set(work.needs[order[first:end]].tolist()) for file in work.journals[needs]}
             chunks.append(Chunk(number, label, dict(Counter(values(prompts["source"]))), key, sorted(files)))

@@ -4,9 +4,9 @@ import json
 import logging
 from collections import Counter
 
-from tracemill.dataset.records import digest
-from tracemill.dataset.runs.results import Run
 from tracemill.errors import FatalError
+from tracemill.model.digest import digest
+from tracemill.steps.run import Run
 
 log = logging.getLogger(__name__)
 

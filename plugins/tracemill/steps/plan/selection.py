@@ -8,19 +8,24 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tracemill.dataset.records import seeded_order
-from tracemill.dataset.runs.results import InputCounts, Run, Staged
+from tracemill.dataset.runs.results import InputCounts, Staged
+from tracemill.dataset.runs.settings import Settings
+from tracemill.dataset.storage import Storage
 from tracemill.dataset.storage.tables import read_table, to_parquet
+from tracemill.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
 
-def select(run: Run, replies: pa.Table, folder: str) -> tuple[dict[str, InputCounts], list[str]]:
+def select(
+    storage: Storage, recipe: Recipe, settings: Settings, sources: list[Staged], replies: pa.Table, folder: str
+) -> tuple[dict[str, InputCounts], list[str]]:
     """Write the selected prompts below `folder`. `replies` has the source and conversation of all that is paid for."""
-    column = "loose" if run.recipe.dedupe == "normalized" else "exact"
+    column = "loose" if recipe.dedupe == "normalized" else "exact"
     taken = np.empty(0, np.uint64)
     counts, files = {}, []
-    for source, staged in zip(run.recipe.sources, run.staged(), strict=True):
-        hashes = [read_table(run.storage, part, ["exact", "loose"]) for part in staged.parts]
+    for source, staged in zip(recipe.sources, sources, strict=True):
+        hashes = [read_table(storage, part, ["exact", "loose"]) for part in staged.parts]
         exact, identity = (
             np.concatenate([np.empty(0, np.uint64), *(table[name].to_numpy() for table in hashes)])
             for name in ("exact", column)
@@ -30,7 +35,7 @@ def select(run: Run, replies: pa.Table, folder: str) -> tuple[dict[str, InputCou
         order = np.lexsort(
             [seeded_order(exact, source.seed), unpaid] if source.shuffle and not staged.sampled else [unpaid]
         )
-        chosen = _first_distinct(order, identity, taken, run.settings.limits[source.label])
+        chosen = _first_distinct(order, identity, taken, settings.limits[source.label])
         if source.limit and len(chosen) < source.limit:
             why = (
                 "it has no more"
@@ -48,7 +53,7 @@ def select(run: Run, replies: pa.Table, folder: str) -> tuple[dict[str, InputCou
         repeats = np.isin(identity, taken)
         filtered = {**staged.filtered, "limit": int((~repeats).sum())}
         duplicates = int(repeats.sum()) - len(chosen)
-        if rows := run.settings.trial:  # a sample of the full run's prompts, so that none of it is wasted
+        if rows := settings.trial:  # a sample of the full run's prompts, so that none of it is wasted
             filtered["trial"] = max(0, len(chosen) - rows)
             chosen = chosen[np.argsort(seeded_order(exact[chosen], "trial"))[:rows]]
         counts[source.label] = InputCounts(
@@ -59,7 +64,7 @@ def select(run: Run, replies: pa.Table, folder: str) -> tuple[dict[str, InputCou
             rejected=staged.rejected,
             filtered_by={reason: count for reason, count in filtered.items() if count},
         )
-        files += _copy(run, staged, np.sort(chosen), [len(table) for table in hashes], folder)
+        files += _copy(storage, staged, np.sort(chosen), [len(table) for table in hashes], folder)
     return counts, files
 
 
@@ -70,7 +75,7 @@ def _first_distinct(
     return free[np.sort(np.unique(identity[free], return_index=True)[1])[:limit]]
 
 
-def _copy(run: Run, staged: Staged, rows: NDArray[np.intp], sizes: list[int], folder: str) -> list[str]:
+def _copy(storage: Storage, staged: Staged, rows: NDArray[np.intp], sizes: list[int], folder: str) -> list[str]:
     files, start = [], 0
     for number, (part, size) in enumerate(zip(staged.parts, sizes, strict=True)):
         here = rows[slice(*np.searchsorted(rows, [start, start + size]))] - start
@@ -79,5 +84,5 @@ def _copy(run: Run, staged: Staged, rows: NDArray[np.intp], sizes: list[int], fo
             files.append(part)
         elif len(here):
             files.append(f"{folder}/selection/{staged.source}-{number:05d}.parquet")
-            run.storage.put(files[-1], to_parquet(read_table(run.storage, part).take(here)))
+            storage.put(files[-1], to_parquet(read_table(storage, part).take(here)))
     return files

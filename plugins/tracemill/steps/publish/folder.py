@@ -7,7 +7,7 @@ from tracemill.dataset.storage import Storage
 from tracemill.dataset.versions.manifest import File, measure
 
 
-class VersionFolder:
+class VersionWriter:
     def __init__(self, storage: Storage, folder: str) -> None:
         self._storage, self._folder = storage, folder
         self.files: list[File] = []

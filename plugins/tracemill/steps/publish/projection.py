@@ -1,11 +1,12 @@
 """What a trial says about the full run."""
 
+from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import all_progress
-from tracemill.dataset.runs.results import Projection, Run, SourceProjection, Validation
+from tracemill.dataset.runs.results import Projection, SourceProjection, Validation
 from tracemill.dataset.versions.manifest import Manifest
 
 
-def project(run: Run, validation: Validation, manifest: Manifest) -> Projection:
+def project(run: RunFolder, validation: Validation, manifest: Manifest) -> Projection:
     sources = {}
     for name, counts in run.plan().sources.items():
         seen, prompts = validation.sources[name], counts.selected + counts.filtered_by.get("trial", 0)

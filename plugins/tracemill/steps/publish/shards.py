@@ -12,11 +12,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.dataset import journal
-from tracemill.dataset.records import DATA, QUARANTINE, REJECTED, Trace, openai_message, seeded_order
-from tracemill.dataset.runs.results import Run, Validation
+from tracemill.dataset.journal.checker import read_reply
+from tracemill.dataset.records import DATA, QUARANTINE, REJECTED, Trace, seeded_order
+from tracemill.dataset.runs.results import Staged, Validation
+from tracemill.dataset.storage import Storage
 from tracemill.dataset.storage.scatter import Scatter, groups
 from tracemill.dataset.storage.tables import hashes, id_lists, read_table, to_parquet, values, write_parquet
-from tracemill.model.checks import read_reply
+from tracemill.model.chat import Chat
+from tracemill.model.messages import openai_message
+from tracemill.recipe import Recipe
 
 _BYTES_PER_TOKEN = 13  # in memory: an id, its mask, and its text in two columns
 _ROW_GROUP = 500
@@ -37,15 +41,15 @@ class Shard:
         return f"{self.stem}-{self.number:05d}.parquet"
 
 
-def row_shards(run: Run, validation: Validation, scratch: Path) -> Iterator[Shard]:
-    verdicts, output = read_table(run.storage, validation.verdicts).combine_chunks(), run.recipe.output
+def row_shards(storage: Storage, chat: Chat, recipe: Recipe, validation: Validation, scratch: Path) -> Iterator[Shard]:
+    verdicts, output = read_table(storage, validation.verdicts).combine_chunks(), recipe.output
     limit = int(output.shard_mb * 2**20)
     kept = pc.list_value_length(verdicts["reasons"]).to_numpy() == 0
     # By the conversation's id alone, so that it stays together, and on its side in every version.
     held_out = seeded_order(hashes(verdicts["conversation_id"]), "split") / 2**64 < output.validation_share
     members_of = {"train": kept & ~held_out, "validation": kept & held_out, None: ~kept}
 
-    ranks = np.argsort(np.argsort(seeded_order(hashes(verdicts["id"]), run.recipe.sampling.seed)))
+    ranks = np.argsort(np.argsort(seeded_order(hashes(verdicts["id"]), recipe.sampling.seed)))
     sizes = (verdicts["prompt_tokens"].to_numpy() + verdicts["output_tokens"].to_numpy() + 20) * _BYTES_PER_TOKEN
     buckets, splits = np.zeros(len(verdicts), np.int64), list[str | None]()
     for split, members in members_of.items():
@@ -59,8 +63,8 @@ def row_shards(run: Run, validation: Validation, scratch: Path) -> Iterator[Shar
     scatter = Scatter(scratch, QUARANTINE)
     files = verdicts["file"].combine_chunks().dictionary_encode()
     for number, rows in groups(files.indices.to_numpy()):
-        traces = journal.read_traces(run.storage, files.dictionary[number].as_py())
-        scatter.add(_build(run, verdicts.take(rows), traces), buckets[rows], ranks[rows])
+        traces = journal.read_traces(storage, files.dictionary[number].as_py())
+        scatter.add(_build(chat, verdicts.take(rows), traces), buckets[rows], ranks[rows])
     del verdicts
 
     numbering, file = {split: count() for split in members_of}, scratch / "shard.parquet"
@@ -71,9 +75,9 @@ def row_shards(run: Run, validation: Validation, scratch: Path) -> Iterator[Shar
         del table, part  # before the next is loaded
 
 
-def rejected_shards(run: Run) -> Iterator[Shard]:
-    parts = [part for staged in run.staged() for part in staged.rejected_parts]
-    tables = (read_table(run.storage, part) for part in parts) if parts else [REJECTED.empty_table()]
+def rejected_shards(storage: Storage, sources: list[Staged]) -> Iterator[Shard]:
+    parts = [part for staged in sources for part in staged.rejected_parts]
+    tables = (read_table(storage, part) for part in parts) if parts else [REJECTED.empty_table()]
     for number, table in enumerate(tables):
         yield Shard("rejected/part", number, table, to_parquet(table))
 
@@ -88,7 +92,7 @@ def _within(limit: int, table: pa.Table, path: Path) -> Iterator[pa.Table]:
         yield from _within(limit, table.slice(len(table) // 2), path)
 
 
-def _build(run: Run, verdicts: pa.Table, traces: dict[str, Trace]) -> pa.Table:
+def _build(chat: Chat, verdicts: pa.Table, traces: dict[str, Trace]) -> pa.Table:
     ids, masks = [], []
     texts: dict[str, list[Any]] = {name: [] for name in ("reasoning", "content", "messages", "tools", "error")}
     for record, spans in zip(values(verdicts["record"]), values(verdicts["spans"]), strict=True):
@@ -97,7 +101,7 @@ def _build(run: Run, verdicts: pa.Table, traces: dict[str, Trace]) -> pa.Table:
         masks.append(np.zeros(len(ids[-1]), np.int8))
         for start, end in zip(spans[::2], spans[1::2], strict=True):
             masks[-1][start:end] = 1
-        reading = read_reply(run.chat, trace)
+        reading = read_reply(chat, trace)
         reply = reading.message()
         said = (*reading.asked, reply) if len(trace.output_ids) else reading.asked
         texts["reasoning"].append(reply.reasoning_content or "")

@@ -10,18 +10,19 @@ import msgspec
 import numpy as np
 
 from tracemill.dataset.pages import render_report
-from tracemill.dataset.records import digest
-from tracemill.dataset.runs.results import Run, Validation
+from tracemill.dataset.runs.results import Validation
+from tracemill.dataset.sessions import read_session
 from tracemill.dataset.storage import documents
 from tracemill.dataset.versions import vocabulary
 from tracemill.dataset.versions.exports import EXPORTS
 from tracemill.dataset.versions.manifest import Counts, Coverage, Manifest, SourceSummary, Uses, uses_key
 from tracemill.errors import FatalError
+from tracemill.model.digest import digest
 from tracemill.recipe.fields import without_secrets
-from tracemill.servers.sessions import read_session
 from tracemill.steps.publish.card import render_card
-from tracemill.steps.publish.folder import VersionFolder
+from tracemill.steps.publish.folder import VersionWriter
 from tracemill.steps.publish.shards import rejected_shards, row_shards
+from tracemill.steps.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +31,17 @@ _STALE_COVERAGE = 0.01
 
 def write_version(run: Run, validation: Validation, name: str) -> Manifest:
     folder, exports = (
-        VersionFolder(run.storage, run.version_folder(name)),
+        VersionWriter(run.storage, run.version_folder(name)),
         {name: EXPORTS[name] for name in run.recipe.output.exports},
     )
-    tally = np.zeros(run.settings.model.vocab_size, np.int64)
+    counts = np.zeros(run.settings.model.vocab_size, np.int64)
     splits: Counter[str] = Counter()
     with tempfile.TemporaryDirectory(prefix="tracemill-") as temporary:
         scratch = Path(temporary)
-        for shard in row_shards(run, validation, scratch):
+        for shard in row_shards(run.storage, run.chat, run.recipe, validation, scratch):
             folder.add(shard.path, shard.parquet, len(shard.rows))
             if shard.split == "train":
-                tally += vocabulary.count_generated(shard.rows, len(tally))
+                counts += vocabulary.count_generated(shard.rows, len(counts))
             if shard.split:
                 splits[shard.split] += len(shard.rows)
                 for trainer, export in exports.items():
@@ -48,31 +49,33 @@ def write_version(run: Run, validation: Validation, name: str) -> Manifest:
             del shard  # before the next is built
         if not splits["train"]:
             raise FatalError("Every row fell into the validation split. Lower output.validation_share.")
-        draft, coverage = _draft_vocabulary(run, tally, name)
+        draft, coverage = _draft_vocabulary(run, counts, name)
         for trainer, export in exports.items():
             export.close(scratch / "exports" / trainer, draft)
         for path in sorted(path for path in scratch.glob("exports/**/*") if path.is_file()):
             folder.add(str(path.relative_to(scratch)), path)
-    for shard in rejected_shards(run):
+    for shard in rejected_shards(run.storage, run.staged()):
         folder.add(shard.path, shard.parquet, len(shard.rows))
 
     manifest = _describe(run, validation, name, dict(splits), coverage)
     folder.add(vocabulary.FILE, documents.encode(draft))
-    folder.add("README.md", render_card(manifest, run).encode())
-    folder.add("report.html", render_report(run, version=name).encode())
+    folder.add("README.md", render_card(manifest, run.recipe, run.version_folder(name)).encode())
+    folder.add("report.html", render_report(run.folder, run.settings, version=name).encode())
     if not run.settings.trial:
         documents.write(run.storage, uses_key(name), Uses(validation.journals))
     manifest = msgspec.structs.replace(manifest, files=folder.files)
     return documents.write_once(run.storage, f"{run.version_folder(name)}/manifest.json", manifest)
 
 
-def _draft_vocabulary(run: Run, tally: vocabulary.Tally, name: str) -> tuple[vocabulary.DraftVocabulary, Coverage]:
+def _draft_vocabulary(
+    run: Run, counts: vocabulary.TokenCounts, name: str
+) -> tuple[vocabulary.DraftVocabulary, Coverage]:
     """The first version's, since a drafter in training depends on it."""
     output = run.recipe.output
-    fresh = vocabulary.commonest(tally, output.draft_vocab_size or 32000, name)
-    kind = digest(run.settings.model.parts["tokenizer"], len(tally), len(fresh.ids), output.draft_vocab_revision)
+    fresh = vocabulary.commonest(counts, output.draft_vocab_size or 32000, name)
+    kind = digest(run.settings.model.parts["tokenizer"], len(counts), len(fresh.ids), output.draft_vocab_revision)
     fixed = fresh if run.settings.trial else documents.write_once(run.storage, f"work/vocabularies/{kind}.json", fresh)
-    coverage = Coverage(len(fixed.ids), fixed.counted_on, fixed.coverage(tally), fresh.coverage(tally))
+    coverage = Coverage(len(fixed.ids), fixed.counted_on, fixed.coverage(counts), fresh.coverage(counts))
     if coverage.best_coverage - coverage.coverage > _STALE_COVERAGE:
         log.warning(
             "The draft vocabulary, fixed by version %s, covers %.1f%% of the generated tokens; a new one would cover "
@@ -83,7 +86,7 @@ def _draft_vocabulary(run: Run, tally: vocabulary.Tally, name: str) -> tuple[voc
 
 
 def _describe(run: Run, validation: Validation, name: str, splits: dict[str, int], coverage: Coverage) -> Manifest:
-    plan, total, model = run.plan(), validation.total, run.settings.model
+    plan, total, model = run.folder.plan(), validation.total, run.settings.model
     return Manifest(
         name=run.recipe.name,
         version=name,

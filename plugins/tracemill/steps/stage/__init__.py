@@ -2,10 +2,11 @@
 
 import logging
 
-from tracemill.dataset.records import digest
-from tracemill.dataset.runs.results import Run, Staged
+from tracemill.dataset.runs.results import Staged
 from tracemill.dataset.storage import Storage, documents
+from tracemill.model.digest import digest
 from tracemill.sources.locate import locate
+from tracemill.steps.run import Run
 from tracemill.steps.stage.benchmarks import Benchmarks
 from tracemill.steps.stage.extent import extent_of
 from tracemill.steps.stage.reading import Stager
@@ -21,7 +22,7 @@ _LOGGED_CHARS = 300
 
 def stage(run: Run, label: str) -> Staged:
     pinned = f"staged/{label}.json"
-    if staged := run.read(pinned, Staged):
+    if staged := run.folder.read(pinned, Staged):
         return staged
     recipe, model = run.recipe, run.settings.model
     source = next(source for source in recipe.sources if source.label == label)
@@ -45,11 +46,11 @@ def stage(run: Run, label: str) -> Staged:
     if staged is None:
         scripts = (script for each, place in excluded for script in benchmark_scripts(each, place))
         benchmarks = Benchmarks(scripts, recipe.exclude_ngram)
-        staged = Stager(run, source, located, benchmarks, folder).stage(extent)
+        staged = Stager(run.storage, run.chat, recipe.sampling, source, located, benchmarks, folder).stage(extent)
         name = "staged" if staged.reading.whole and not staged.sampled else part
         staged = documents.write_once(run.storage, f"{folder}/{name}.json", staged)
     _report(staged, cached)
-    return documents.write_once(run.storage, run.key(pinned), staged)
+    return run.folder.write_once(pinned, staged)
 
 
 def _stored(storage: Storage, folder: str, name: str) -> Staged | None:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import pyarrow.compute as pc
 
 from tracemill.dataset import journal
-from tracemill.dataset.runs.results import Run
+from tracemill.dataset.storage import Storage
 from tracemill.dataset.storage.tables import hashes
 from tracemill.recipe import Source
+from tracemill.steps.run import Run
 
 LEAST_ROWS = 20_000  # a source this small is always read whole, so that its counts are complete
 LEAST_SAMPLED_ROWS = 100_000
@@ -35,10 +36,10 @@ def extent_of(run: Run, source: Source) -> Extent | None:
     return Extent(-(-needed // step) * step, source.shuffle)
 
 
-def paid_for(run: Run, label: str) -> set[int]:
+def paid_for(storage: Storage, label: str) -> set[int]:
     """The source's prompts that have a reply. They keep their place, so reading goes on until they are found."""
     paid: set[int] = set()
-    for file in journal.compact(run.storage):
-        table = journal.read_generations(run.storage, file)
+    for file in journal.compact(storage):
+        table = journal.read_generations(storage, file)
         paid.update(hashes(table.filter(pc.equal(table["source"], label))["conversation"]).tolist())
     return paid

@@ -2,9 +2,10 @@
 
 from collections import Counter
 
-from tracemill.dataset.records import Message, Script
+from tracemill.dataset.records import Script
 from tracemill.model.chat import Chat
-from tracemill.model.history import History, Turn, outline_of
+from tracemill.model.history import History, TurnOutline, outline_of
+from tracemill.model.messages import Message
 from tracemill.model.template import Unrenderable
 from tracemill.recipe.schema import Sampling
 from tracemill.sources.rows import BadRow
@@ -12,7 +13,7 @@ from tracemill.sources.rows import BadRow
 _TOKENS_AROUND_A_MESSAGE = 32
 
 
-class Fit:
+class PromptCheck:
     """Rejects what the model could not be shown. Rendering is slow, so it is done only where in doubt."""
 
     def __init__(self, chat: Chat, sampling: Sampling) -> None:
@@ -57,7 +58,7 @@ class Fit:
             return
         outline = list(outline_of(script.opening))
         for follow_up in script.follow_ups:
-            reply = Turn("assistant", not follow_up.calls, thinks, len(follow_up.calls))
+            reply = TurnOutline("assistant", not follow_up.calls, thinks, len(follow_up.calls))
             outline += [reply, *outline_of(follow_up.messages)]
         try:
             history.check(tuple(outline), bool(script.tools))

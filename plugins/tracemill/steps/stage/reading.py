@@ -9,10 +9,14 @@ from collections import Counter
 import msgspec
 
 from tracemill.dataset.keys import conversation_id
-from tracemill.dataset.records import PROMPTS, REJECTED, Script, digest
-from tracemill.dataset.runs.results import Example, Run, SourceReading, Staged
+from tracemill.dataset.records import PROMPTS, REJECTED, Script
+from tracemill.dataset.runs.results import Example, SourceReading, Staged
+from tracemill.dataset.storage import Storage
 from tracemill.errors import FatalError
+from tracemill.model.chat import Chat
+from tracemill.model.digest import digest
 from tracemill.recipe import Source
+from tracemill.recipe.schema import Sampling
 from tracemill.sources.cells import at_path
 from tracemill.sources.columns import Columns
 from tracemill.sources.locate import Located
@@ -21,7 +25,7 @@ from tracemill.sources.script import answered
 from tracemill.steps.stage.benchmarks import Benchmarks, normalized
 from tracemill.steps.stage.extent import LEAST_ROWS, Extent, paid_for
 from tracemill.steps.stage.parts import Parts
-from tracemill.steps.stage.prompt_check import Fit
+from tracemill.steps.stage.prompt_check import PromptCheck
 from tracemill.steps.stage.scripts import Rows
 
 log = logging.getLogger(__name__)
@@ -32,16 +36,26 @@ _SHOWN_CHARS, _SHOWN_MATCHES = 2400, 5
 
 
 class Stager:
-    def __init__(self, run: Run, source: Source, located: Located, benchmarks: Benchmarks, folder: str) -> None:
-        self._run, self._source, self._located, self._benchmarks = run, source, located, benchmarks
-        self._rows, self._columns, self._fit = (
+    def __init__(
+        self,
+        storage: Storage,
+        chat: Chat,
+        sampling: Sampling,
+        source: Source,
+        located: Located,
+        benchmarks: Benchmarks,
+        folder: str,
+    ) -> None:
+        self._storage, self._chat = storage, chat
+        self._source, self._located, self._benchmarks = source, located, benchmarks
+        self._rows, self._columns, self._prompt_check = (
             Rows(source, located),
             Columns(source),
-            Fit(run.chat, run.recipe.sampling),
+            PromptCheck(chat, sampling),
         )
         folder = f"{folder}/{uuid.uuid4().hex[:8]}"
-        self._prompts = Parts(run.storage, f"{folder}/prompts", PROMPTS)
-        self._rejected = Parts(run.storage, f"{folder}/rejected", REJECTED)
+        self._prompts = Parts(storage, f"{folder}/prompts", PROMPTS)
+        self._rejected = Parts(storage, f"{folder}/rejected", REJECTED)
         self._shapes, self._filtered, self._matches = Counter[str](), Counter[str](), Counter[str]()
         self._examples: dict[str, Example] = {}
         self._problems = _Problems()
@@ -53,7 +67,7 @@ class Stager:
         with self._rows.refusing("Source"):
             sampler = self._rows.sampler() if extent and extent.sampled else None
             extent = None if extent and extent.sampled and not sampler else extent
-            unfound, distinct = paid_for(self._run, source.label) if extent else set(), set[int]()
+            unfound, distinct = paid_for(self._storage, source.label) if extent else set(), set[int]()
             rows = (
                 sampler.rows(source.seed, extent.prompts * 5 // 4)
                 if sampler and extent
@@ -110,7 +124,7 @@ class Stager:
             if (match := self._benchmarks.match(script)) is not None:
                 self._matches[match[:200]] += 1
                 raise NotAPrompt("exclude")
-            self._fit.check(script)
+            self._prompt_check.check(script)
         except NotAPrompt as filtered:
             self._filtered[str(filtered)] += 1
             return None
@@ -123,7 +137,7 @@ class Stager:
         loose = digest([(m.role, normalized(m.content), m.tool_calls) for m in script.said], script.tools)
         hashes = int(id_[:16], 16), int(loose[:16], 16)
         self._columns.weigh(row.values, found, hashes[0], f"{file}, row {row.position}")
-        self._fit.foresee(script)
+        self._prompt_check.foresee(script)
         self._shapes[found.shape] += 1
         self._with_tools += bool(script.tools)
         if found.shape not in self._examples:
@@ -133,7 +147,7 @@ class Stager:
         return hashes
 
     def _example(self, script: Script, source_id: str) -> Example:
-        chat, tokens = self._run.chat, None
+        chat, tokens = self._chat, None
         opening = [msgspec.structs.replace(m, content=_shortened(m.content)) for m in script.opening]
         if chat.template is None:
             text = "\n".join(f"[{message.role}] {message.content}" for message in opening)
@@ -160,7 +174,7 @@ class Stager:
         self._columns.require_accounted()
 
     def _warnings(self) -> list[str]:
-        source, cut_short = self._source, self._fit.cut_short.most_common(3)
+        source, cut_short = self._source, self._prompt_check.cut_short.most_common(3)
         found = [f"rejected rows, all of which the version will list:\n{self._problems}"] * bool(self._rejected.rows)
         found += self._rows.warnings[:_SHOWN_MATCHES]
         found += [f"{count:,} conversations will end before their last turn, where {why}." for why, count in cut_short]

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 
 import msgspec
 
-from tracemill.dataset.records import FollowUp, Message, Script
+from tracemill.dataset.records import FollowUp, Script
 from tracemill.errors import FatalError
+from tracemill.model.messages import Message
 from tracemill.recipe import Source
 from tracemill.sources.formats import Reader
 from tracemill.sources.locate import Located

@@ -11,28 +11,30 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.dataset import journal
-from tracemill.dataset.conversation import Finished, Rules, advance, rows_of
+from tracemill.dataset.conversation import Finished, advance, rows_of
 from tracemill.dataset.records import VERDICTS, Generation, Verdict
-from tracemill.dataset.runs.results import Previous, ReplaySummary, Run, Validation
+from tracemill.dataset.runs.closing import closed
+from tracemill.dataset.runs.results import Previous, ReplaySummary, Validation
+from tracemill.dataset.sessions import LEAST_TOLERANCE
 from tracemill.dataset.storage.tables import hashes, prompts_in, read_table, to_parquet, to_table, values
-from tracemill.dataset.versions.manifest import latest_manifest
+from tracemill.dataset.versions.reader import latest_version
 from tracemill.errors import FatalError
-from tracemill.servers.preflight.scoring import LEAST_TOLERANCE
+from tracemill.steps.run import Run
 from tracemill.steps.validate.gates import failed_gates
 from tracemill.steps.validate.samples import choose_samples
-from tracemill.steps.validate.statistics import Course, count_rows, lengths
+from tracemill.steps.validate.statistics import ConversationCounts, count_rows, lengths
 
 log = logging.getLogger(__name__)
 
 
-def _choose(run: Run) -> tuple[pa.Table, dict[str, Course], ReplaySummary, list[str], list[str]]:
-    """The verdicts, each source's course, the replay proof, and the sessions and files that they come from."""
+def _choose(run: Run) -> tuple[pa.Table, dict[str, ConversationCounts], ReplaySummary, list[str], list[str]]:
+    """The verdicts, each source's counts, the replay proof, and the sessions and files that they come from."""
     journal.drain_spool(run.storage)
-    index, rules = journal.Index(run, journal.compact(run.storage)), Rules(run)
+    index, rules = journal.Index(run.storage, journal.compact(run.storage), run.checker()), run.rules()
     replays = {result.record: result for result in journal.read_replays(run.storage)}
     tables, sessions, files = [], set[str](), set[str]()
     proven: dict[journal.Replayed, str] = {}
-    courses: dict[str, Course] = defaultdict(lambda: Course(Counter()))
+    conversations: dict[str, ConversationCounts] = defaultdict(lambda: ConversationCounts(Counter()))
 
     def lookup(key: str) -> Sequence[Generation]:
         records = index.lookup(key)
@@ -42,41 +44,44 @@ def _choose(run: Run) -> tuple[pa.Table, dict[str, Course], ReplaySummary, list[
                 proven[replays[record.id]] = record.session
         return records
 
-    for key in run.plan().selection:
+    for key in run.folder.plan().selection:
         rows: list[Verdict] = []
         for prompt in prompts_in(read_table(run.storage, key)):
-            course = courses[prompt.source]
+            counted = conversations[prompt.source]
             steps = [advance(prompt, sample, lookup, rules) for sample in range(rules.sampling.samples)]
             finished = [step for step in steps if isinstance(step, Finished)]
             if len(finished) < len(steps):
-                course.pending += 1
+                counted.pending += 1
                 continue
             for sample, step in enumerate(finished):
                 rows += rows_of(prompt, sample, step, rules)
                 sessions.update([record.session for record in step.records])
-                course.endings[step.ending] += 1
-                course.resampled += step.resampled
+                counted.endings[step.ending] += 1
+                counted.resampled += step.resampled
         tables.append(to_table(rows, VERDICTS))
     replay = _replay_summary(proven, run.recipe.validation.replay.tolerance)
-    return pa.concat_tables(tables), courses, replay, sorted(sessions), sorted(files)
+    return pa.concat_tables(tables), conversations, replay, sorted(sessions), sorted(files)
 
 
 def validate(run: Run) -> Validation:
-    verdicts, courses, replay, sessions, files = _choose(run)
+    verdicts, conversations, replay, sessions, files = _choose(run)
     verdicts = verdicts.take(np.argsort(hashes(verdicts["id"]), kind="stable"))
     chosen = _digest(verdicts)
-    key = run.key(f"verdicts-{chosen}.parquet")
+    key = run.folder.key(f"verdicts-{chosen}.parquet")
     run.storage.put(key, to_parquet(verdicts))
-    total, by_source = count_rows(verdicts, {s.label: courses[s.label] for s in run.recipe.sources})
-    latest = latest_manifest(run.storage)
-    failures, warnings = failed_gates(run, total, by_source, replay, latest), list[str]()
+    total, by_source = count_rows(verdicts, {s.label: conversations[s.label] for s in run.recipe.sources})
+    latest = version.manifest if (version := latest_version(run.storage)) else None
+    failures = failed_gates(
+        run.recipe.validation, run.settings.model, closed(run.folder), total, by_source, replay, latest
+    )
+    warnings = list[str]()
     if run.settings.trial and total.published and not total.pending:  # its few rows prove little either way
         failures, warnings = [], failures
     previous = Previous(latest.version, latest.statistics) if latest else None
     validation = Validation(
         key, chosen, total, by_source, replay, sessions, files, lengths(verdicts), previous, failures, warnings
     )
-    run.write("samples.json", choose_samples(run, verdicts))
+    run.folder.write("samples.json", choose_samples(run.storage, lambda: run.chat, verdicts))
     for warning in warnings:
         log.warning("The full run may fail a gate: %s", warning)
     if (count := total.faults.get("prompt_incomplete")) and "prompt_incomplete" not in run.recipe.validation.checks:
@@ -85,8 +90,12 @@ def validate(run: Run) -> Validation:
             "The ids are exact, and the rows stay. Set validate.checks.prompt_incomplete to quarantine or keep.",
             f"{count:,}",
         )
-    run.write("validation.json", validation)
-    run.note(finished={name: counts.selected - courses[name].pending for name, counts in run.plan().sources.items()})
+    run.folder.write("validation.json", validation)
+    run.note(
+        finished={
+            name: counts.selected - conversations[name].pending for name, counts in run.folder.plan().sources.items()
+        }
+    )
     if failures:
         raise FatalError("\n".join([*failures, "Nothing is published, and every generation is kept."]))
     log.info("%s rows pass, %s are quarantined", f"{total.published:,}", f"{total.quarantined:,}")

@@ -2,27 +2,33 @@
 
 from collections.abc import Iterator
 
-from tracemill.dataset.runs.closing import closed
-from tracemill.dataset.runs.results import OutputCounts, ReplaySummary, Run
+from tracemill.dataset.runs.results import OutputCounts, ReplaySummary
 from tracemill.dataset.versions.manifest import Manifest
+from tracemill.model.spec import ModelSpec
 from tracemill.recipe.schema import Drift, Validate
 
 _ENOUGH_TO_COMPARE = 100  # rows; fewer differ by chance
 
 
 def failed_gates(
-    run: Run, total: OutputCounts, sources: dict[str, OutputCounts], replay: ReplaySummary, previous: Manifest | None
+    gates: Validate,
+    model: ModelSpec,
+    closed_because: str | None,
+    total: OutputCounts,
+    sources: dict[str, OutputCounts],
+    replay: ReplaySummary,
+    previous: Manifest | None,
 ) -> list[str]:
-    if total.pending and not (reason := closed(run)):
+    if total.pending and not closed_because:
         return [
             f"{total.pending:,} selected prompts have no finished generation. Clear the failed chunks, or start "
             "a new run; either generates only what is missing."
         ]
     if total.pending and not total.published + total.quarantined:
         return [
-            f"No prompt was finished before the run ended: {reason}. Run again, with a larger budget if it has one."
+            f"No prompt was finished before the run ended: {closed_because}. "
+            "Run again, with a larger budget if it has one."
         ]
-    gates = run.recipe.validation
     failures = list(_shares(gates, total, "rows"))
     if len(sources) > 1:
         failures += [f for name, counts in sources.items() for f in _shares(gates, counts, f"rows of source {name}")]
@@ -39,7 +45,7 @@ def failed_gates(
             "validate.replay.tolerance."
         )
     # Where reasoning was not captured before and is now, every figure is meant to move.
-    if gates.drift and previous and (previous.model["markers"] or not run.settings.model.markers):
+    if gates.drift and previous and (previous.model["markers"] or not model.markers):
         failures += _drifts(gates.drift, previous, total, sources)
     if not total.published and not failures:
         failures.append(f"Every row is quarantined ({_faults(total)}), so there is nothing to publish.")

@@ -1,5 +1,7 @@
 """Rows for the sample browser."""
 
+from collections.abc import Callable
+
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,19 +9,20 @@ import pyarrow.compute as pc
 from tracemill.dataset import journal
 from tracemill.dataset.pages.samples import Quota, Samples, sample_of
 from tracemill.dataset.records import Verdict
-from tracemill.dataset.runs.results import Run
+from tracemill.dataset.storage import Storage
+from tracemill.model.chat import Chat
 
 _FILES = 2  # each is read whole
 
 
-def choose_samples(run: Run, verdicts: pa.Table) -> Samples:
+def choose_samples(storage: Storage, chat: Callable[[], Chat], verdicts: pa.Table) -> Samples:
     """From the journal files with the most quarantined rows. Each holds a mix of the sources."""
     failing = pc.greater(pc.list_value_length(verdicts["reasons"]), 0)
     files = pa.table({"file": verdicts["file"], "failing": failing}).group_by("file").aggregate([("failing", "sum")])
     quota, rows = Quota(4), []
     for file in files.sort_by([("failing_sum", "descending"), ("file", "ascending")])["file"].to_pylist()[:_FILES]:
-        traces = journal.read_traces(run.storage, file)
+        traces = journal.read_traces(storage, file)
         for row in msgspec.convert(verdicts.filter(pc.equal(verdicts["file"], file)).to_pylist(), list[Verdict]):
             if quota.take(row.source, row.reasons):
-                rows.append(sample_of(run.chat, traces[row.record], row.source_id, row.reasons, row.spans))
+                rows.append(sample_of(chat(), traces[row.record], row.source_id, row.reasons, row.spans))
     return Samples(sorted(rows, key=lambda row: bool(row.reasons)))

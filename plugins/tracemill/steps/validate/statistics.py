@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Course:
+class ConversationCounts:
     """What became of one source's conversations."""
 
     endings: Counter[str]
@@ -23,16 +23,18 @@ class Course:
     resampled: int = 0
 
 
-def count_rows(verdicts: pa.Table, courses: dict[str, Course]) -> tuple[OutputCounts, dict[str, OutputCounts]]:
+def count_rows(
+    verdicts: pa.Table, conversations: dict[str, ConversationCounts]
+) -> tuple[OutputCounts, dict[str, OutputCounts]]:
     columns = ["source", "finish_reason", "prompt_tokens", "output_tokens", "reasoning_tokens", "faults"]
     kept = pc.equal(pc.list_value_length(verdicts["reasons"]), 0)
     frame = verdicts.select(columns).append_column("kept", kept).to_pandas()
-    everything = Course(
-        sum((course.endings for course in courses.values()), Counter()),
-        sum(course.pending for course in courses.values()),
-        sum(course.resampled for course in courses.values()),
+    everything = ConversationCounts(
+        sum((counted.endings for counted in conversations.values()), Counter()),
+        sum(counted.pending for counted in conversations.values()),
+        sum(counted.resampled for counted in conversations.values()),
     )
-    by_source = {name: _count(frame[frame["source"] == name], course) for name, course in courses.items()}
+    by_source = {name: _count(frame[frame["source"] == name], counted) for name, counted in conversations.items()}
     return _count(frame, everything), by_source
 
 
@@ -42,18 +44,18 @@ def lengths(verdicts: pa.Table) -> Lengths:
     return Lengths(*({bits: count for bits, count in enumerate(counts) if count} for counts in bins))
 
 
-def _count(rows: "pd.DataFrame", course: Course) -> OutputCounts:
+def _count(rows: "pd.DataFrame", counted: ConversationCounts) -> OutputCounts:
     kept, cut = rows[rows["kept"]], rows["finish_reason"] == "length"
     return OutputCounts(
         published=len(kept),
         quarantined=len(rows) - len(kept),
-        pending=course.pending,
+        pending=counted.pending,
         truncated=int(cut.sum()),
         faulty=int((~rows["kept"] & ~cut).sum()),
-        resampled=course.resampled,
+        resampled=counted.resampled,
         generated_tokens=int(rows["output_tokens"].sum()),
         faults={str(name): int(count) for name, count in rows["faults"].explode().value_counts().items()},
-        endings=dict(course.endings),
+        endings=dict(counted.endings),
         output_tokens=int(kept["output_tokens"].sum()),
         reasoning_tokens=int(kept["reasoning_tokens"].sum()),
         median_output_tokens=float(kept["output_tokens"].median()) if len(kept) else 0,

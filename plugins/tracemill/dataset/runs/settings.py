@@ -1,0 +1,65 @@
+"""What a run freezes when it begins."""
+
+import os
+from datetime import datetime
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+import pydantic
+
+from tracemill.dataset.runs.folder import RunFolder
+from tracemill.dataset.storage import Missing, documents
+from tracemill.dataset.versions.exports import EXPORTS
+from tracemill.errors import FatalError, UsageError, suggestion
+from tracemill.model.checks import CHECKS
+from tracemill.model.spec import ModelSpec
+from tracemill.recipe import Recipe
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    run: str
+    started: datetime
+    recipe: dict[str, Any]
+    model: ModelSpec
+    epoch: int
+    scheduled: bool
+    limits: dict[str, int | None]  # by source, with top-ups counted in
+    trial: int | None  # rows of each source
+    # A reply that was keyed with one of these counts too, if its prompt is what today's arguments give.
+    earlier_kwargs: list[dict[str, Any]] = []
+    release: str | None = None  # of the tracemill that began the run
+
+
+def read_settings(folder: RunFolder) -> Settings | None:
+    """A worker that passed over a setting that it doesn't know would make other rows than the run means."""
+    storage, key = folder.storage, folder.key("settings.json")
+    try:
+        content = documents.content_of(storage.get(key), where := f"{storage.uri}/{key}")
+    except Missing:
+        return None
+    try:
+        settings = msgspec.convert(content, Settings)
+        require_known_names(Recipe.model_validate(settings.recipe))
+        return settings
+    except pydantic.ValidationError as error:
+        unknown = ", ".join(".".join(map(str, problem["loc"])) for problem in error.errors())
+    except (msgspec.ValidationError, UsageError) as error:
+        unknown = str(error)
+    if not (release := content.get("release")):
+        raise documents.damaged(where, f"its settings can't be used ({unknown})")
+    raise FatalError(
+        f"Run {folder.id} has settings that tracemill {version('tracemill')} on {os.uname().nodename} doesn't know "
+        f"({unknown}). Install tracemill {release} there, which began the run."
+    )
+
+
+def require_known_names(recipe: Recipe) -> None:
+    """The schema lies below the tables of checks and exports, and leaves their names to this."""
+    validation = recipe.validation
+    for name in validation.custom.keys() & CHECKS:
+        raise UsageError(f"validate.custom.{name} has the name of a built-in check. Choose another.")
+    for name in validation.checks.keys() - CHECKS.keys() - validation.custom.keys():
+        raise UsageError(f"validate.checks.{name}: unknown check. {suggestion(name, [*CHECKS, *validation.custom])}")
+    for name in set(recipe.output.exports) - EXPORTS.keys():
+        raise UsageError(f"output.exports: there is no export {name!r}. {suggestion(name, EXPORTS)}")

@@ -1,0 +1,84 @@
+"""Server sessions. A session is one server, from one start, as a run saw it pass preflight. Every record names one."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+import msgspec
+
+from tracemill import home
+from tracemill.dataset.runs.folder import RunFolder, RunRef
+from tracemill.dataset.storage import Storage, documents
+
+LEAST_TOLERANCE = 0.04  # of the replay proof
+REPLAY = "replay"  # the name of its preflight check
+Status = Literal["passed", "warning", "failed", "not checked"]
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """What a server says of itself. Routers and old versions leave parts out."""
+
+    backend: str
+    names: tuple[str, ...]
+    model_type: str | None = None
+    version: str | None = None
+    flags: dict[str, Any] | None = None
+    context: int | None = None
+    max_prompt: int | None = None
+    weight_version: str | None = None
+
+    @property
+    def room(self) -> int | None:
+        """For a prompt and its reply. SGLang's longest prompt is 6 short of the least of context and KV pool."""
+        return min(filter(None, [self.context, self.max_prompt and self.max_prompt + 6]), default=None)
+
+
+class PreflightCheck(msgspec.Struct, frozen=True):
+    name: str
+    status: Status
+    detail: str
+
+
+class Session(msgspec.Struct, frozen=True):
+    id: str
+    run: str
+    url: str
+    started: datetime
+    server: ServerInfo
+    preflight: list[PreflightCheck]
+    takes_seeds: bool = True
+    tolerance: float = LEAST_TOLERANCE  # of the replay proof
+
+    @property
+    def can_replay(self) -> bool:
+        return any(check.name == REPLAY and check.status != "not checked" for check in self.preflight)
+
+
+def read_session(storage: Storage, session_id: str) -> Session | None:
+    return documents.read(storage, f"work/sessions/{session_id}.json", Session)
+
+
+def session_ids(storage: Storage) -> list[str]:
+    return [key.rpartition("/")[2].removesuffix(".json") for key in storage.list("work/sessions")]
+
+
+def run_sessions(run: RunFolder) -> list[Session]:
+    """This run's last session with each start of each server, oldest first."""
+    return sorted(run.read_all("sessions", Session), key=lambda session: session.started)
+
+
+def where_session_was(session_id: str) -> RunRef | None:
+    """The run that a session belongs to, if it was opened on this host."""
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((home.folder("sessions") / session_id).read_bytes(), type=RunRef)
+    return None
+
+
+def store_session(run: RunFolder, name: str, session: Session, ref: RunRef) -> None:
+    """For the data set, for its run under `name`, and for `tracemill discard` on this host."""
+    documents.write(run.storage, f"work/sessions/{session.id}.json", session)
+    run.write(name, session)
+    with suppress(OSError):
+        home.replace_file(home.folder("sessions") / session.id, msgspec.json.encode(ref))

@@ -1,0 +1,74 @@
+"""vLLM, through its completions endpoint."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Self
+
+from tracemill.dataset.sessions import ServerInfo
+from tracemill.errors import FatalError
+from tracemill.servers.backends.base import (
+    Abilities,
+    Backend,
+    Load,
+    Reply,
+    checked_ids,
+    finish_of,
+    model_cards,
+    names_in,
+)
+from tracemill.servers.backends.faults import Fault
+from tracemill.servers.backends.http import QUICK, Http
+
+_RENAMED = {"max_new_tokens": "max_tokens", "sampling_seed": "seed"}
+
+
+class Vllm(Backend):
+    abilities = Abilities(renders_harmony=True)
+
+    def __init__(self, http: Http, model: str) -> None:
+        super().__init__(http)
+        self._model = model
+
+    @classmethod
+    def recognise(cls, http: Http, card: dict[str, Any]) -> Self | None:
+        return cls(http, card["id"]) if card.get("owned_by") == "vllm" else None
+
+    async def describe(self) -> ServerInfo:
+        cards, version = await model_cards(self.http), (await self.http.optional("/version")).get("version")
+        return ServerInfo("vllm", tuple(names_in(cards)), version=version, context=cards[0].get("max_model_len"))
+
+    async def load(self) -> Load | None:
+        return _vllm_load((await self.http.send("/metrics", None, QUICK))[1].decode(errors="replace"))
+
+    async def generate(
+        self, prompt: list[int], sampling: dict[str, Any], rid: str, vocab_size: int, logprobs: bool = False
+    ) -> Reply:
+        body = {_RENAMED.get(name, name): value for name, value in sampling.items()}
+        body |= {"model": self._model, "prompt": prompt, "return_token_ids": True}
+        return vllm_reply(await self.http.call("/v1/completions", body, None), prompt, vocab_size)
+
+    async def abort(self, rids: Sequence[str]) -> None:
+        """vLLM aborts a request when its connection closes, and in no other way."""
+
+
+def vllm_reply(answer: Any, prompt: list[int], vocab_size: int) -> Reply:
+    try:
+        choice, usage = answer["choices"][0], answer["usage"]
+        if choice.get("token_ids") is None:
+            raise FatalError("This vLLM does not return token ids. Use a release that has return_token_ids.")
+        ids = checked_ids(choice["token_ids"], usage["completion_tokens"], usage["prompt_tokens"], prompt, vocab_size)
+        return Reply(ids, finish_of(choice["finish_reason"]))
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise Fault(f"the reply is not in vLLM's format ({error!r})") from None
+
+
+def _vllm_load(metrics: str) -> Load | None:
+    """vLLM's /health only says that its engine is alive, so progress is read from its token counters."""
+
+    def total(name: str) -> float:
+        return sum(map(float, re.findall(rf"^vllm:{name}(?:\{{.*\}})? (\S+)", metrics, re.M)))
+
+    if "vllm:generation_tokens_total" not in metrics:
+        return None
+    running, waiting = int(total("num_requests_running")), int(total("num_requests_waiting"))
+    return Load(running + waiting, 0, None, [total("(?:generation|prompt)_tokens_total")], waiting)
