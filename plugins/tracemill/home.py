@@ -1,8 +1,9 @@
 """Local state: everything that belongs to this host rather than to a data set."""
 
 import os
-import uuid
 from pathlib import Path
+
+from tracemill import scratch
 
 
 def home() -> Path:
@@ -18,9 +19,14 @@ def folder(*parts: str) -> Path:
 
 def replace_file(path: Path, data: bytes) -> None:
     """Write so that a reader sees the old content or the new, never a part."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        scratch.write_bytes(data)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with scratch.file_in(path.parent) as file:
+        file.write(data)
+        file.flush()
+        Path(file.name).replace(path)
+
+
+def sweep() -> None:
+    """Remove the temporary files that killed processes have left on this host."""
+    scratch.sweep_folders()
+    for name in ("servers", "sessions", "spool", "downloads"):
+        scratch.sweep_files(home() / name)

@@ -12,7 +12,6 @@ from tracemill.errors import FatalError
 from tracemill.model.tokenizer import AWKWARD_TEXTS
 from tracemill.servers.backends import connect
 from tracemill.servers.backends.faults import Absent, Fault, Refused
-from tracemill.servers.backends.sglang import Client
 
 pytestmark = pytest.mark.xdist_group("sglang")
 

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from tracemill import home
 from tracemill.dataset.runs.folder import RUNS, RunFolder
 from tracemill.dataset.runs.results import Outcome, Plan, Staged, Validation
 from tracemill.dataset.state import DATASET, Dataset
@@ -53,6 +54,8 @@ def prune(recipe: Recipe, connections: Connections, apply: bool, generations: bo
     pruning = _plan(storage, recipe.retention.model_copy(update={"keep": keep} if keep else {}), generations)
     if apply:
         pruning.apply(storage)
+        storage.sweep()
+        home.sweep()
     lines = [f"Keeping versions: {', '.join(pruning.kept_versions) or 'none is published'}"]
     if pruning.unfinished_runs:
         lines.append(f"Keeping what these unfinished runs use: {', '.join(pruning.unfinished_runs)}")

@@ -11,7 +11,7 @@ from typing import IO, Any, BinaryIO
 
 import requests
 
-from tracemill import home
+from tracemill import home, scratch
 from tracemill.dataset.storage import StorageError
 from tracemill.dataset.storage.ranges import open_ranges
 from tracemill.errors import TracemillError, UsageError
@@ -64,7 +64,8 @@ def downloaded(name: str, blocks: Callable[[], Iterable[bytes]]) -> Iterator[Pat
 
 def download_to_file(name: str, blocks: Callable[[], Iterable[bytes]]) -> IO[bytes]:
     """Into a file that lasts until it is closed or dropped."""
-    file = NamedTemporaryFile(dir=home.folder("downloads"))  # noqa: SIM115
+    file = NamedTemporaryFile(dir=home.folder("downloads"), prefix=".", suffix=".tmp")  # noqa: SIM115
+    scratch.lock(file)
 
     def download() -> None:
         file.seek(0)

@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 import msgspec
 
+from tracemill import home
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import all_progress
 from tracemill.dataset.runs.settings import Settings, read_settings, require_known_names
@@ -49,6 +50,9 @@ def prepare(
         log.info("Run %s keeps the settings it began with; a recipe edit needs a new run.", run_id)
         return Run(storage, settings, connections)
 
+    if not dry:
+        storage.sweep()
+        home.sweep()
     # The first write, and so the proof that storage can be written.
     dataset = documents.write_once(storage, DATASET, Dataset(date=now.date().isoformat()))
     token = connections.secret(recipe.hub_connection)

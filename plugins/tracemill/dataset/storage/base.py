@@ -52,3 +52,6 @@ class Storage(Protocol):
         """Write unless the key has changed since `get_tagged`. Returns whether it wrote."""
 
     def delete(self, keys: Iterable[str]) -> None: ...
+
+    def sweep(self) -> None:
+        """Remove what killed writers have left half written."""

@@ -1,10 +1,12 @@
 """A view of storage that keeps its changes to itself, so that a dry run can use the real steps."""
 
-import tempfile
+import weakref
 from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
+from tracemill import scratch
 from tracemill.dataset.storage.base import Entry, Storage
 from tracemill.dataset.storage.local import LocalStorage
 
@@ -14,8 +16,9 @@ class DryStorage:
 
     def __init__(self, real: Storage) -> None:
         self.uri = real.uri
-        self._scratch = tempfile.TemporaryDirectory(prefix="tracemill-")
-        self._real, self._changes = real, LocalStorage(self._scratch.name)
+        stack = ExitStack()
+        weakref.finalize(self, stack.close)
+        self._real, self._changes = real, LocalStorage(stack.enter_context(scratch.folder()))
         self._changed: set[str] = set()
 
     def _holder(self, key: str) -> Storage:
@@ -58,3 +61,6 @@ class DryStorage:
         for key in keys:
             self._changed.add(key)
             self._changes.delete([key])
+
+    def sweep(self) -> None:
+        """A dry run removes nothing."""

@@ -4,14 +4,14 @@ import errno
 import hashlib
 import os
 import shutil
-import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from filelock import FileLock
 
+from tracemill import scratch
 from tracemill.dataset.storage.base import Entry, Missing, StorageError
 
 
@@ -49,14 +49,14 @@ class LocalStorage:
         return {path.name for path in (self.root / folder).glob("*") if path.is_dir()}
 
     def put(self, key: str, data: bytes) -> None:
-        with self._written(key, data) as scratch:
-            scratch.replace(self.root / key)
+        with self._written(key, data) as written:
+            written.replace(self.root / key)
 
     def create(self, key: str, data: bytes | Path) -> bool:
-        with self._written(key, data) as scratch, self._lock():
+        with self._written(key, data) as written, self._lock():
             if self.exists(key):
                 return False
-            scratch.replace(self.root / key)
+            written.replace(self.root / key)
             return True
 
     def get_tagged(self, key: str) -> tuple[bytes, str]:
@@ -64,10 +64,10 @@ class LocalStorage:
         return data, hashlib.sha256(data).hexdigest()
 
     def replace(self, key: str, data: bytes, tag: str) -> bool:
-        with self._written(key, data) as scratch, self._lock():
+        with self._written(key, data) as written, self._lock():
             if not self.exists(key) or self.get_tagged(key)[1] != tag:
                 return False
-            scratch.replace(self.root / key)
+            written.replace(self.root / key)
             return True
 
     def delete(self, keys: Iterable[str]) -> None:
@@ -76,6 +76,9 @@ class LocalStorage:
             with suppress(OSError):  # stops at the first folder that still holds something
                 for parent in Path(key).parents[:-1]:
                     (self.root / parent).rmdir()
+
+    def sweep(self) -> None:
+        scratch.sweep_files(self.root)
 
     def _lock(self) -> FileLock:
         return FileLock(self.root / ".lock")
@@ -92,9 +95,9 @@ class LocalStorage:
     @contextmanager
     def _written(self, key: str, data: bytes | Path) -> Iterator[Path]:
         """A hidden file beside the key that holds the data, synced to disk."""
-        scratch = (self.root / key).with_name(f".{uuid.uuid4().hex}.tmp")
         try:
-            with _new_file(scratch) as file:
+            with ExitStack() as stack:
+                file = _new_file(stack, (self.root / key).parent)
                 if isinstance(data, Path):
                     with data.open("rb") as source:
                         shutil.copyfileobj(source, file)
@@ -102,20 +105,17 @@ class LocalStorage:
                     file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            yield scratch
+                yield Path(file.name)
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
             fix = "Free some space and run again" if full else "Check that the folder is writable"
             raise StorageError(f"Cannot write {self.uri}/{key}: {error.strerror}. {fix}.") from None
-        finally:
-            with suppress(OSError):
-                scratch.unlink()
 
 
-def _new_file(path: Path) -> BinaryIO:
+def _new_file(stack: ExitStack, folder: Path) -> BinaryIO:
     # Another process's `delete` may remove the empty folder between these two calls.
     for _ in range(5):
         with suppress(FileNotFoundError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            return path.open("wb")
-    return path.open("wb")
+            folder.mkdir(parents=True, exist_ok=True)
+            return stack.enter_context(scratch.file_in(folder))
+    return stack.enter_context(scratch.file_in(folder))

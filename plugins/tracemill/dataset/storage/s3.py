@@ -141,6 +141,9 @@ class S3Storage:
 
         self._call("", remove)
 
+    def sweep(self) -> None:
+        """An object appears whole or not at all."""
+
     def _put_if(self, key: str, data: bytes | Path, holds: Callable[[], bool], **condition: Any) -> bool:
         # Rivals may write the very same bytes, so only a mark tells our write from theirs.
         mark = {_WRITE_ID: uuid.uuid4().hex}

@@ -2,13 +2,13 @@
 
 import hashlib
 import logging
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
 
+from tracemill import scratch
 from tracemill.dataset.versions.exports import EXPORTS
 from tracemill.dataset.versions.manifest import File
 from tracemill.dataset.versions.reader import Version, open_version
@@ -39,26 +39,25 @@ def _pull(version: Version, target: Path, name: str, since: Version | None) -> P
     """The files appear only once every checksum has matched."""
     manifest = version.manifest
     target, prefix = target.absolute(), f"exports/{name}/"
+    scratch.sweep_folders(target)
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
         raise UsageError(f"{target} is not empty, and a trainer would read what is there too. Name a new folder.")
     target.parent.mkdir(parents=True, exist_ok=True)
     # A folder that exists can't be replaced: it may be a mount point, a link, or the shell's own.
     in_place = target.exists()
-    with tempfile.TemporaryDirectory(dir=target if in_place else target.parent, prefix=".tracemill-") as temporary:
-        scratch = Path(temporary, "export")
-        scratch.mkdir()
+    with scratch.folder(target if in_place else target.parent) as temporary:
         files = version.files(prefix)
         if files and since is None:
             for file in files:
-                _download(version, file, scratch / file.path.removeprefix(prefix), scratch)
+                _download(version, file, temporary / file.path.removeprefix(prefix), temporary)
             rows = manifest.counts.published
         else:
-            rows = _build(version, name, since, scratch)
+            rows = _build(version, name, since, temporary)
         if rows and in_place:
-            for path in list(scratch.iterdir()):
+            for path in list(temporary.iterdir()):
                 path.replace(target / path.name)
         elif rows:
-            scratch.replace(target)
+            temporary.replace(target)
     return Pulled(rows, EXPORTS[name].script(manifest, str(target)))
 
 
@@ -82,13 +81,13 @@ def _marks(table: pa.Table) -> list[bytes]:
     return [hashlib.sha256(id_.encode() + ids.values.to_numpy().tobytes()).digest()[:16] for id_, ids in pairs]
 
 
-def _build(version: Version, name: str, since: Version | None, scratch: Path) -> int:
+def _build(version: Version, name: str, since: Version | None, temporary: Path) -> int:
     known = {mark for _, table in _shards(since) for mark in _marks(table)} if since else set()
     export, rows = EXPORTS[name], 0
     for split, table in _shards(version):
         new = table.filter([mark not in known for mark in _marks(table)]) if known else table
         if len(new):
-            export.append(scratch, split, new)
+            export.append(temporary, split, new)
             rows += len(new)
-    export.close(scratch, version.draft_vocabulary())
+    export.close(temporary, version.draft_vocabulary())
     return rows

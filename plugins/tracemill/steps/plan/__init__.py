@@ -1,16 +1,15 @@
 """Step: choose the prompts, find what storage lacks, and cut that into chunks."""
 
 import logging
-import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from tracemill import scratch
 from tracemill.dataset import journal
 from tracemill.dataset.conversation import Request, Rules, advance
 from tracemill.dataset.records import PROMPTS, Generation
@@ -131,8 +130,8 @@ def _write_chunks(
         edges.append(end)
 
     ranks, chunks, start = np.argsort(order), [], 0
-    with tempfile.TemporaryDirectory() as scratch:
-        scatter = Scatter(Path(scratch), PROMPTS)
+    with scratch.folder() as buckets_folder:
+        scatter = Scatter(buckets_folder, PROMPTS)
         for key in selection if len(order) else ():
             table = read_table(storage, key)
             here = slice(*np.searchsorted(work.place, [start, start + len(table)]))

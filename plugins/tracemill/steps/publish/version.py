@@ -1,14 +1,13 @@
 """Write a version's files, and its manifest last."""
 
 import logging
-import tempfile
 from collections import Counter
 from importlib.metadata import version as installed_version
-from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from tracemill import scratch
 from tracemill.dataset.pages import render_report
 from tracemill.dataset.runs.results import Validation
 from tracemill.dataset.sessions import read_session
@@ -36,24 +35,23 @@ def write_version(run: Run, validation: Validation, name: str) -> Manifest:
     )
     counts = np.zeros(run.settings.model.vocab_size, np.int64)
     splits: Counter[str] = Counter()
-    with tempfile.TemporaryDirectory(prefix="tracemill-") as temporary:
-        scratch = Path(temporary)
-        for shard in row_shards(run.storage, run.chat, run.recipe, validation, scratch):
+    with scratch.folder() as temporary:
+        for shard in row_shards(run.storage, run.chat, run.recipe, validation, temporary):
             folder.add(shard.path, shard.parquet, len(shard.rows))
             if shard.split == "train":
                 counts += vocabulary.count_generated(shard.rows, len(counts))
             if shard.split:
                 splits[shard.split] += len(shard.rows)
                 for trainer, export in exports.items():
-                    export.append(scratch / "exports" / trainer, shard.split, shard.rows)
+                    export.append(temporary / "exports" / trainer, shard.split, shard.rows)
             del shard  # before the next is built
         if not splits["train"]:
             raise FatalError("Every row fell into the validation split. Lower output.validation_share.")
         draft, coverage = _draft_vocabulary(run, counts, name)
         for trainer, export in exports.items():
-            export.close(scratch / "exports" / trainer, draft)
-        for path in sorted(path for path in scratch.glob("exports/**/*") if path.is_file()):
-            folder.add(str(path.relative_to(scratch)), path)
+            export.close(temporary / "exports" / trainer, draft)
+        for path in sorted(path for path in temporary.glob("exports/**/*") if path.is_file()):
+            folder.add(str(path.relative_to(temporary)), path)
     for shard in rejected_shards(run.storage, run.staged()):
         folder.add(shard.path, shard.parquet, len(shard.rows))
 

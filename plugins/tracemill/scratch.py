@@ -1,0 +1,76 @@
+"""Temporary files and folders that don't outlive `kill -9` for long.
+
+Each is locked by the process that uses it. The kernel drops that lock however the process ends, so any other can tell
+what is abandoned, and remove it.
+"""
+
+import fcntl
+import os
+import re
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, BinaryIO
+
+_FILE = re.compile(r"\.\w{8,32}\.tmp")
+_FOLDER_PREFIX, _FOLDER_LOCK = "tracemill-scratch-", "in-use"
+
+
+def lock(file: IO[bytes]) -> None:
+    """Until the file is closed."""
+    with suppress(OSError):  # a file system without locks, where `abandoned` is never true either
+        fcntl.flock(file, fcntl.LOCK_SH)
+
+
+def abandoned(path: Path) -> bool:
+    """Whether the file exists, and no living process has locked it."""
+    with suppress(OSError), path.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        stat = os.fstat(file.fileno())
+        return stat.st_size > 0 or time.time() - stat.st_mtime > 60  # else its maker may be about to lock it
+    return False
+
+
+@contextmanager
+def file_in(folder: Path) -> Iterator[BinaryIO]:
+    """A hidden file, which is removed at the end unless it has been renamed."""
+    path = folder / f".{uuid.uuid4().hex}.tmp"
+    try:
+        with path.open("w+b") as file:
+            lock(file)
+            yield file
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+@contextmanager
+def folder(parent: Path | None = None) -> Iterator[Path]:
+    """An empty folder: by default under TMPDIR, and else hidden in `parent`."""
+    sweep_folders(parent)
+    with (
+        tempfile.TemporaryDirectory(prefix="." * bool(parent) + _FOLDER_PREFIX, dir=parent) as outer,
+        Path(outer, _FOLDER_LOCK).open("w+b", buffering=0) as file,
+    ):
+        lock(file)
+        file.write(b"\n")
+        (inner := Path(outer, "files")).mkdir()
+        yield inner
+
+
+def sweep_folders(parent: Path | None = None) -> None:
+    for path in (parent or Path(tempfile.gettempdir())).glob(f"{'.' * bool(parent)}{_FOLDER_PREFIX}*"):
+        if abandoned(path / _FOLDER_LOCK):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def sweep_files(root: Path) -> None:
+    for parent, _, names in os.walk(root):
+        for path in (Path(parent, name) for name in names if _FILE.fullmatch(name)):
+            if abandoned(path):
+                with suppress(OSError):
+                    path.unlink()
