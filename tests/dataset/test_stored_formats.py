@@ -16,7 +16,7 @@ from tracemill import pull
 from tracemill.dataset import journal, keys
 from tracemill.dataset.journal.files import encode_segment, read_generations, read_traces
 from tracemill.dataset.pages import render_report
-from tracemill.dataset.state import DATASET, Dataset
+from tracemill.dataset.state import DATASET, Notes
 from tracemill.dataset.storage import documents, open_storage
 from tracemill.dataset.storage.tables import to_parquet
 from tracemill.dataset.versions.reader import open_version
@@ -122,13 +122,13 @@ def test_a_run_from_a_newer_release_names_that_release(sample, path):
 
 def test_a_flipped_bit_in_a_json_work_file_is_never_believed(sample):
     storage, chance = open_storage(str(sample / "out/sample")), random.Random(0)
-    dataset = documents.update(storage, DATASET, Dataset, lambda old: msgspec.structs.replace(old, epoch=3))
+    dataset = documents.update(storage, DATASET, Notes, lambda old: msgspec.structs.replace(old, epoch=3))
     intact, named = storage.get(DATASET), 0
     for at in range(len(intact)):
         data = bytearray(intact)
         data[at] ^= 1 << chance.randrange(8)
         try:
-            assert documents.decode(bytes(data), Dataset, DATASET) == dataset
+            assert documents.decode(bytes(data), Notes, DATASET) == dataset
         except FatalError as error:
             named += DATASET in str(error)
     assert named > 0.9 * len(intact)

@@ -66,10 +66,10 @@ def test_asking_past_the_context_is_refused_with_the_limit(target):
 
 
 def test_it_describes_itself_without_the_key(target):
-    info = target.ask(Client.describe)
+    info = target.ask(lambda client: client.describe())
     assert (info.backend, info.model_type, info.context, info.max_prompt) == ("sglang", "llama", 2048, 2042)
     assert info.flags["allow_auto_truncate"] is False and target.key not in repr(info)
-    assert target.ask(Client.healthy)
+    assert target.ask(lambda client: client.healthy())
 
 
 def test_a_wrong_key_is_fatal(target):

@@ -61,7 +61,7 @@ def test_a_night_that_would_redo_finished_work_stops_before_launch(tmp_path, mod
 
 
 def test_the_guard_tells_new_work_from_work_done_again(project):
-    night(project.prompts(questions(20)))
+    night(project.prompts(questions(20)).set(max_loss=1))
     night(project.prompts(questions(60, start=2)))
     project.prompts(questions(30, start=100), "other.jsonl")
     night(project.set(sources=[{"path": "other.jsonl"}]))

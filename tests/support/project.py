@@ -106,6 +106,7 @@ class Project:
         for source in run.recipe.sources:
             stage(run, source.label)
         plan(run)
+        run.hold.release()  # as if it had been idle for a while
         return run
 
     @property

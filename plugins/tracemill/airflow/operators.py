@@ -90,7 +90,7 @@ class PrepareOperator(_Step):
 
         if self.refusal:
             raise FatalError(self.refusal)
-        run = begin_run(self.recipe, context, self.executor)
+        run = begin_run(self.recipe, context, self.executor, self._stop)
         context["ti"].xcom_push(RUN_KEY, run.ref)
         return [source.label for source in run.recipe.sources]
 

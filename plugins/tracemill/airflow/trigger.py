@@ -1,6 +1,7 @@
 """From a DAG run and its trigger form to tracemill's run."""
 
 import hashlib
+import threading
 from contextlib import suppress
 
 from airflow.sdk import Context, conf
@@ -16,7 +17,7 @@ from tracemill.steps.run import Run
 _ONE_HOST = ("LocalExecutor", "SequentialExecutor")
 
 
-def begin_run(path: str, context: Context, executor: str | None) -> Run:
+def begin_run(path: str, context: Context, executor: str | None, stop: threading.Event | None) -> Run:
     # Clearing keeps both of these. A new run that reuses a deleted run's id has another time.
     dag_run = context["dag_run"]
     mark = hashlib.sha256(f"{dag_run.dag_id} {dag_run.run_id} {dag_run.run_after.timestamp()}".encode())
@@ -37,4 +38,4 @@ def begin_run(path: str, context: Context, executor: str | None) -> Run:
             f"output.uri is the folder {recipe.output.uri}, and under {executor} each worker would see its own. "
             "Use s3://, or set output.shared: true if all workers and the API server mount that folder."
         )
-    return prepare(recipe, run_id, connections, scheduled=dag_run.run_type == "scheduled", trial=trial)
+    return prepare(recipe, run_id, connections, scheduled=dag_run.run_type == "scheduled", trial=trial, stop=stop)

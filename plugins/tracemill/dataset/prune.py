@@ -1,13 +1,18 @@
 """Housekeeping: remove old versions and scratch files, and never what is in use."""
 
+import threading
 import time
+import uuid
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 from tracemill import home
+from tracemill.dataset.hold import Hold, Holder, in_this_process
 from tracemill.dataset.runs.folder import RUNS, RunFolder
 from tracemill.dataset.runs.results import Outcome, Plan, Staged, Validation
-from tracemill.dataset.state import DATASET, Dataset
+from tracemill.dataset.state import DATASET, DatasetState
 from tracemill.dataset.storage import Storage, documents, open_storage
 from tracemill.dataset.versions.manifest import LATEST, Latest, Uses, uses_key
 from tracemill.errors import UsageError, suggestion
@@ -51,14 +56,20 @@ class _Tree:
 def prune(recipe: Recipe, connections: Connections, apply: bool, generations: bool, keep: int | None = None) -> str:
     """Returns an account of what was removed, or would be."""
     storage = open_storage(recipe.uri, recipe.output.connection, connections)
-    pruning = _plan(storage, recipe.retention.model_copy(update={"keep": keep} if keep else {}), generations)
-    if apply:
-        pruning.apply(storage)
-        storage.sweep()
-        home.sweep()
+    retention = recipe.retention.model_copy(update={"keep": keep} if keep else {})
+    if not storage.exists(DATASET) and not storage.exists(LATEST):
+        return "Keeping versions: none is published\nNothing to remove."
+    with _runs_kept_out(storage) if apply else nullcontext(None) as rival:
+        pruning = _plan(storage, retention, generations, beside_a_run=rival is not None)
+        if apply:
+            pruning.apply(storage)
+            storage.sweep()
+            home.sweep()
     lines = [f"Keeping versions: {', '.join(pruning.kept_versions) or 'none is published'}"]
     if pruning.unfinished_runs:
         lines.append(f"Keeping what these unfinished runs use: {', '.join(pruning.unfinished_runs)}")
+    if rival:
+        lines.append(f"{rival.name} is under way, so all generations and staged sources stay. Prune again after it.")
     for what, sizes in pruning.doomed.items():
         lines.append(
             f"{'Removed' if apply else 'Would remove'} {what}: {len(sizes):,} files, {_size(sum(sizes.values()))}"
@@ -74,23 +85,35 @@ def prune(recipe: Recipe, connections: Connections, apply: bool, generations: bo
     return "\n".join(lines)
 
 
+@contextmanager
+def _runs_kept_out(storage: Storage) -> Iterator[Holder | None]:
+    """A run that began meanwhile could plan on what is about to go. Yields a run that is under way already."""
+    name = f"prune-{uuid.uuid4().hex[:8]}"
+    with in_this_process(name), ExitStack() as stack:
+        rivals = []
+        for hold in (Hold(storage, name), Hold(storage, name, trial=True)):
+            if rival := hold.take():
+                rivals.append(rival)
+            else:
+                stack.enter_context(hold.kept(threading.Event(), then_release=True))
+        yield next(iter(rivals), None)
+
+
 def _size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB"
 
 
-def _plan(storage: Storage, retention: Retention, generations: bool = False) -> _Pruning:
+def _plan(storage: Storage, retention: Retention, generations: bool, beside_a_run: bool) -> _Pruning:
     """Changes nothing. Paid generations are doomed only with `generations`, and only where nothing kept uses them."""
     tree = _Tree(storage)
-    if DATASET not in tree.entries:
-        return _Pruning([], [])
     versions, runs = tree.groups("versions/"), tree.groups("work/runs/")
     whole = [name for name in versions if f"versions/{name}/manifest.json" in tree.entries]
     for name in set(retention.pinned) - set(whole):
         raise UsageError(f"retention.pinned: there is no version {name}. {suggestion(name, whole, fallback='')}")
-    latest, dataset = documents.read(storage, LATEST, Latest), documents.read(storage, DATASET, Dataset)
+    latest, current = documents.read(storage, LATEST, Latest), DatasetState(storage).notes().current_run
     kept = {*whole[-retention.keep :], *retention.pinned, *([latest.version] if latest else [])}
     unfinished = _unfinished(storage, tree, runs)
-    live_runs = {*unfinished, *([dataset.current_run] if dataset and dataset.current_run else [])}
+    live_runs = {*unfinished, *([current] if current else [])}
     pruning = _Pruning(sorted(kept), unfinished)
 
     def doom(what: str, keys: list[str]) -> None:
@@ -104,6 +127,8 @@ def _plan(storage: Storage, retention: Retention, generations: bool = False) -> 
     for run, keys in runs.items():
         if run not in live_runs and tree.quiet(keys):
             doom("plans of old runs", keys)
+    if beside_a_run:
+        return pruning
     gone = pruning.doomed.get("plans of old runs", {})
     pinned = (documents.read(storage, key, Staged) for key in _staged_pins(runs) if key not in gone)
     staged = {"/".join(source.parts[0].split("/")[2:4]) for source in pinned if source}

@@ -217,6 +217,7 @@ class Recipe(Section):
     schedule: str | None = None
     refresh: Literal["new", "all"] = "new"
     max_redo: Share = 0.1
+    max_loss: Share = 0.3
     model: Model
     server: Server = Server()
     sources: list[Source] = Field(min_length=1)

@@ -15,11 +15,14 @@ from tracemill.steps.run import Run, perform
 
 
 def finish(run: Run, after: Sequence[Callable[[Run], object]] = ()) -> Outcome:
-    """`after`: the steps that have yet to be performed first."""
-    for step in after:
-        gc.collect()  # give back what the step before has left, since here they share a process
-        pa.default_memory_pool().release_unused()
-        perform(step, run)
+    """`after`: the steps that have yet to be performed first. However it ends, the next run may begin."""
+    try:
+        for step in after:
+            gc.collect()  # give back what the step before has left, since here they share a process
+            pa.default_memory_pool().release_unused()
+            perform(step, run)
+    finally:
+        run.hold.release()
     outcome = run.folder.read("outcome.json", Outcome)
     validation = run.folder.read("validation.json", Validation)
     if outcome is None or (validation and validation.failures):  # an outcome may be from before a clear

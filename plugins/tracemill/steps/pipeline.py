@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
+from tracemill.dataset.hold import in_this_process
 from tracemill.dataset.runs.closing import close_run
 from tracemill.dataset.runs.progress import SHARE_SECONDS, all_progress
 from tracemill.dataset.runs.results import Outcome
@@ -15,7 +16,7 @@ from tracemill.recipe.schema import MOST_PARALLEL_CHUNKS
 from tracemill.steps.finish import finish
 from tracemill.steps.generate import generate
 from tracemill.steps.plan import plan
-from tracemill.steps.prepare import prepare
+from tracemill.steps.prepare import new_run_id, prepare
 from tracemill.steps.publish import publish
 from tracemill.steps.run import Run, perform
 from tracemill.steps.serve import start_server, stop_server
@@ -29,15 +30,17 @@ def run_recipe(
     recipe: Recipe, connections: Connections | None = None, scheduled: bool = False, trial: int | None = None
 ) -> Outcome:
     """A new run, which generates only what storage lacks. KeyboardInterrupt stops it cleanly."""
-    run = prepare(recipe, connections=connections, scheduled=scheduled, trial=trial)
-    for source in recipe.sources:
-        perform(stage, run, source.label)
-    chunks = perform(plan, run).chunks
-    try:
-        _generate_all(run, len(chunks))
-    finally:
-        stop_server(recipe.uri)
-    return conclude(run)
+    with in_this_process(run_id := new_run_id()):
+        run = prepare(recipe, run_id, connections, scheduled=scheduled, trial=trial)
+        with run.hold.kept(run.stop, then_release=True):
+            for source in recipe.sources:
+                perform(stage, run, source.label)
+            chunks = perform(plan, run).chunks
+            try:
+                _generate_all(run, len(chunks))
+            finally:
+                stop_server(recipe.uri)
+            return conclude(run)
 
 
 def finish_early(run: Run) -> Outcome:

@@ -1,20 +1,18 @@
 """Step: check what can be checked without a GPU, and freeze the run's settings."""
 
 import logging
+import threading
 import uuid
 from datetime import UTC, datetime
 from importlib.metadata import version
 
-import msgspec
-
 from tracemill import home
+from tracemill.dataset.hold import Hold
 from tracemill.dataset.runs.folder import RunFolder
-from tracemill.dataset.runs.progress import all_progress
 from tracemill.dataset.runs.settings import Settings, read_settings, require_known_names
-from tracemill.dataset.state import DATASET, Dataset
-from tracemill.dataset.storage import documents, open_storage
+from tracemill.dataset.state import DatasetState
+from tracemill.dataset.storage import open_storage
 from tracemill.dataset.storage.dry import DryStorage
-from tracemill.dataset.versions.reader import latest_version
 from tracemill.errors import UsageError
 from tracemill.model.arguments import alike_to_a_server
 from tracemill.model.chat import Chat
@@ -24,9 +22,13 @@ from tracemill.model.spec import describe_model
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
 from tracemill.servers.launch.flags import merged_flags
-from tracemill.steps.run import Run, current_run
+from tracemill.steps.run import Run
 
 log = logging.getLogger(__name__)
+
+
+def new_run_id() -> str:
+    return f"{datetime.now(UTC):%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}"
 
 
 def prepare(
@@ -37,26 +39,36 @@ def prepare(
     scheduled: bool = False,
     trial: int | None = None,
     dry: bool = False,
+    stop: threading.Event | None = None,
 ) -> Run:
-    """Begin a run, or reopen it with the settings that it began with. A dry run changes no storage."""
+    """Begin a run, or reopen it with the settings that it began with. A dry run changes no storage.
+
+    This step makes the run that the others are given. It waits for another run of the data set to end first, since the
+    settings follow from what that one publishes.
+    """
     connections = connections or Connections()
     require_known_names(recipe)
     storage = open_storage(recipe.uri, recipe.output.connection, connections)
+    folder = RunFolder(DryStorage(storage) if dry else storage, run_id or new_run_id())
+    if settings := read_settings(folder):
+        log.info("Run %s keeps the settings it began with; a recipe edit needs a new run.", folder.id)
+        return Run(folder.storage, settings, connections)
     if dry:
-        storage = DryStorage(storage)
-    now = datetime.now(UTC)
-    run_id = run_id or f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}"
-    if settings := read_settings(folder := RunFolder(storage, run_id)):
-        log.info("Run %s keeps the settings it began with; a recipe edit needs a new run.", run_id)
-        return Run(storage, settings, connections)
-
-    if not dry:
-        storage.sweep()
-        home.sweep()
+        return _begin(folder, recipe, connections, scheduled, trial)
+    storage.sweep()
+    home.sweep()
     # The first write, and so the proof that storage can be written.
-    dataset = documents.write_once(storage, DATASET, Dataset(date=now.date().isoformat()))
-    token = connections.secret(recipe.hub_connection)
-    model = describe_model(recipe, dataset.date, token)
+    with (hold := Hold(storage, folder.id, bool(trial))).kept(stop or threading.Event()):
+        try:
+            return _begin(folder, recipe, connections, scheduled, trial)
+        except BaseException:
+            hold.release()
+            raise
+
+
+def _begin(folder: RunFolder, recipe: Recipe, connections: Connections, scheduled: bool, trial: int | None) -> Run:
+    now, state, token = datetime.now(UTC), DatasetState(folder.storage), connections.secret(recipe.hub_connection)
+    model = describe_model(recipe, state.date(), token)
     if recipe.server.launch:
         merged_flags(model, recipe.server.launch)
     if (recipe.output.draft_vocab_size or 0) > model.vocab_size:
@@ -66,34 +78,23 @@ def prepare(
     chat = Chat(model, token)
     chat.check_template()
 
-    current = current_run(storage, connections)
-    # Data sets from the first release have no list of their own.
-    latest = latest_version(storage) if not dataset.template_kwargs else None
-    seen = [*dataset.template_kwargs, *([latest.manifest.model["template_kwargs"]] if latest else [])]
-    seen += [current.settings.model.template_kwargs] if current else []
-    every = list({digest(kwargs): kwargs for kwargs in (model.template_kwargs, *seen)}.values())
-    beside_a_live_run = trial and current and any(progress.live for progress in all_progress(current.folder))
-
-    def epoch(state: Dataset) -> int:
-        return state.epoch + (recipe.refresh == "all" and state.complete_epoch == state.epoch)
-
-    def begin(stored: Dataset | None) -> Dataset:
-        # A trial generates into the next epoch without beginning it.
-        state = stored or dataset
-        state = msgspec.structs.replace(state, template_kwargs=every)
-        if beside_a_live_run:
-            return state  # `status` and `finish` go on meaning that one
-        return msgspec.structs.replace(state, current_run=run_id, epoch=state.epoch if trial else epoch(state))
-
-    dataset = documents.update(storage, DATASET, Dataset, begin)
-    limits = {s.label: s.limit_after(dataset.selected.get(s.label, 0), scheduled) for s in recipe.sources}
-    earlier = [kwargs for kwargs in every[1:] if model.template or alike_to_a_server(kwargs, model.template_kwargs)]
+    every = list({digest(kwargs): kwargs for kwargs in (model.template_kwargs, *state.template_kwargs())}.values())
     settings = Settings(
-        run_id, now, recipe.stored(), model, epoch(dataset), scheduled, limits, trial, earlier, version("tracemill")
+        run=folder.id,
+        started=now,
+        recipe=recipe.stored(),
+        model=model,
+        epoch=state.epoch(recipe.refresh == "all"),
+        scheduled=scheduled,
+        limits={source.label: state.limit(source, scheduled) for source in recipe.sources},
+        trial=trial,
+        earlier_kwargs=[each for each in every[1:] if model.template or alike_to_a_server(each, model.template_kwargs)],
+        release=version("tracemill"),
     )
+    state.begin(settings, recipe, every)
     settings = folder.write_once("settings.json", settings)
-    log.info("Run %s: %s (family %s, %s)", run_id, model.path, model.family, model.reasoning)
-    run = Run(storage, settings, connections)
+    log.info("Run %s: %s (family %s, %s)", folder.id, model.path, model.family, model.reasoning)
+    run = Run(folder.storage, settings, connections)
     if settings.model == model:
         run.chat = chat  # spares the next step in this process from loading the tokenizer again
     return run

@@ -3,25 +3,24 @@
 A step is a function `step(run, *arguments)`. It reads its input from storage and leaves its result there, so it can be
 repeated, on any host, and then does only what is missing. If it waits for anything, it ends within seconds once
 `run.stop` is set. Its expected failures are TracemillErrors. Airflow's operators and `tracemill run` both call it
-through `perform`.
+through `perform`, which first waits until no other run is working on the data set.
 """
 
 import os
 import threading
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
-
-import msgspec
+from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from tracemill.dataset.conversation import Rules
+from tracemill.dataset.hold import Hold, live_holder
 from tracemill.dataset.journal.checker import Checker
 from tracemill.dataset.runs.closing import BudgetWatch
 from tracemill.dataset.runs.folder import RunFolder, RunRef
 from tracemill.dataset.runs.results import Staged
 from tracemill.dataset.runs.settings import Settings, read_settings
-from tracemill.dataset.state import DATASET, Dataset
-from tracemill.dataset.storage import Storage, documents, open_storage
+from tracemill.dataset.state import DatasetState
+from tracemill.dataset.storage import Storage, open_storage
 from tracemill.errors import FatalError, Stopped
 from tracemill.model.chat import Chat
 from tracemill.recipe import Recipe
@@ -42,6 +41,7 @@ class Run:
         self.folder = RunFolder(storage, self.id)
         self.recipe = Recipe.model_validate(settings.recipe)
         self.stop = threading.Event()
+        self.hold = Hold(storage, self.id, trial=bool(settings.trial))
 
     @classmethod
     def open(cls, ref: RunRef, connections: Connections) -> Self:
@@ -81,24 +81,6 @@ class Run:
     def budget(self, chunk: int | None = None) -> BudgetWatch:
         return BudgetWatch(self.folder, self.recipe.budget, self.settings.started, chunk)
 
-    def dataset(self) -> Dataset:
-        return documents.read(self.storage, DATASET, Dataset) or self._new_dataset()
-
-    def note(self, **facts: Any) -> None:
-        """Tell later runs something, unless this is a trial or one has begun already."""
-        if self.settings.trial:
-            return
-
-        def noted(stored: Dataset | None) -> Dataset:
-            dataset = stored or self._new_dataset()
-            return msgspec.structs.replace(dataset, **facts) if dataset.current_run == self.id else dataset
-
-        documents.update(self.storage, DATASET, Dataset, noted)
-
-    def _new_dataset(self) -> Dataset:
-        settings = self.settings
-        return Dataset(settings.model.date or settings.started.date().isoformat(), settings.epoch, current_run=self.id)
-
     def version_folder(self, version: str) -> str:
         """A trial's rows stay with its run, out of readers' sight."""
         return self.folder.key(f"trial-{version}") if self.settings.trial else f"versions/{version}"
@@ -110,13 +92,14 @@ class Run:
 def perform(step: Callable[Concatenate[Run, P], R], run: Run, *arguments: P.args, **options: P.kwargs) -> R:
     if run.stop.is_set():
         raise Stopped
-    return step(run, *arguments, **options)
+    with run.hold.kept(run.stop):
+        return step(run, *arguments, **options)
 
 
 def current_run(storage: Storage, connections: Connections) -> Run | None:
-    """The run that began last."""
-    dataset = documents.read(storage, DATASET, Dataset)
-    if dataset is None or dataset.current_run is None:
-        return None
-    settings = read_settings(RunFolder(storage, dataset.current_run))
-    return Run(storage, settings, connections) if settings else None
+    """The run that `status` and `finish` mean: a full one that has not ended, else whichever began last."""
+    notes, holder = DatasetState(storage).notes(), live_holder(storage)
+    ids = filter(None, (holder.name if holder else None, notes.current_run, notes.last_trial))
+    runs = [Run(storage, settings, connections) for id_ in ids if (settings := read_settings(RunFolder(storage, id_)))]
+    unfinished = (run for run in runs if not run.settings.trial and not storage.exists(run.folder.key("outcome.json")))
+    return next(unfinished, None) or max(runs, key=lambda run: run.settings.started, default=None)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.project import cli, questions, wait_for
 from tracemill.dataset.pages import render_report
-from tracemill.dataset.runs.progress import ChunkProgress, chunk_progress
+from tracemill.dataset.runs.progress import chunk_progress
 from tracemill.dataset.runs.results import Projection
 from tracemill.errors import UsageError
 from tracemill.recipe.form import apply_form
@@ -110,10 +110,3 @@ def test_an_emptied_temperature_means_the_models_own(project):
     recipe = project.set(sampling={"temperature": 0.3, "top_p": 0.5}).recipe
     sampling = apply_form(recipe, {"temperature": None})[0].sampling
     assert (sampling.temperature, sampling.top_p) == (None, 0.5)
-
-
-def test_a_trial_beside_a_live_run_leaves_that_the_current_one(project):
-    live = project.planned()
-    live.write("progress/00000.json", ChunkProgress(0, updated=time.time()))
-    assert "The full run: 5 prompts" in cli("run", project.path, "--trial", 2)
-    assert current_run(project.storage, None).id == live.id

@@ -41,8 +41,8 @@ def folder(run_id: str, chunk: int) -> str:
 
 
 def of_other_runs(storage: Storage, run_id: str) -> list[str]:
-    others = (f"{ROOT}/{name}" for name in storage.folders(ROOT) if name != run_id)
-    return [key for other in others for key in storage.list(other) if key.endswith(".parquet")]
+    """Their files, with what a killed one has left in segments."""
+    return [key for name in storage.folders(ROOT) if name != run_id for key in compact(storage, f"{ROOT}/{name}")]
 
 
 def encode_segment(traces: Sequence[Trace]) -> bytes:

@@ -42,6 +42,7 @@ class SourceSummary(msgspec.Struct, frozen=True):
     input: InputCounts
     output: OutputCounts
     reading: SourceReading = msgspec.field(default_factory=SourceReading)
+    sampled: bool = False  # `shuffle` drew its rows by their position
 
 
 class Coverage(msgspec.Struct, frozen=True):
@@ -77,6 +78,7 @@ class Manifest(msgspec.Struct, frozen=True):
     recipe: dict[str, Any]
     servers: list[Session]
     files: list[File] = []
+    earlier_template_kwargs: list[dict[str, Any]] = []  # a row may have been made with these, from the same prompt
 
 
 def measure(stream: BinaryIO) -> tuple[int, str]:

@@ -14,13 +14,14 @@ from tracemill.dataset import journal
 from tracemill.dataset.conversation import Request, Rules, advance
 from tracemill.dataset.records import PROMPTS, Generation
 from tracemill.dataset.runs.results import Chunk, Plan
+from tracemill.dataset.state import DatasetState, fingerprints
 from tracemill.dataset.storage import Storage
 from tracemill.dataset.storage.scatter import Scatter
 from tracemill.dataset.storage.tables import prompts_in, read_table, to_parquet, values
 from tracemill.errors import FatalError
 from tracemill.model import families
 from tracemill.recipe import Recipe
-from tracemill.steps.plan.guard import basis, guard
+from tracemill.steps.plan.guard import guard_against_loss, guard_against_redoing
 from tracemill.steps.plan.order import Work, in_order, may_sort_by_length
 from tracemill.steps.plan.selection import select
 from tracemill.steps.run import Run
@@ -45,15 +46,25 @@ def plan(run: Run) -> Plan:
 
     work, fresh, mended = _missing_work(run.storage, run.rules(), list(counts), selection, index)
     by_source = Counter({name: source.selected for name, source in counts.items()})
-    now = basis(run, index.retired)
-    guard(run, now, by_source - fresh, fresh, mended)
+    state, staged, settings = DatasetState(run.storage), run.staged(), run.settings
+    notes = state.notes()
+    inputs = {"the discarded sessions": sorted(index.retired), **{f"source {s.source}": s.parts for s in staged}}
+    now = fingerprints(settings.model, run.recipe.sampling.seed, settings.epoch, inputs)
+    if not settings.trial:
+        guard_against_loss(run.recipe, settings.scheduled, state.published_selection(), by_source)
+    guard_against_redoing(run.recipe, settings, notes, now, by_source - fresh, fresh, mended)
     _warn_of_unparsed_calls(run)
     chunks = _write_chunks(run.storage, run.recipe, selection, work, index.replies, folder)
     selected, left = by_source.total(), len(work.place)
     log.info("%s prompts selected, %s with work left, in %s chunks", f"{selected:,}", f"{left:,}", len(chunks))
-    dataset = run.dataset()
-    sampled = sorted({*dataset.sampled, *(staged.source for staged in run.staged() if staged.sampled)})
-    run.note(selected=dataset.selected | by_source, finished=dict(by_source - fresh), basis=now, sampled=sampled)
+    state.note(
+        settings,
+        limits={},
+        selected=notes.selected | by_source,
+        finished=dict(by_source - fresh),
+        fingerprints=now,
+        sampled=sorted({*notes.sampled, *(each.source for each in staged if each.sampled)}),
+    )
     return run.folder.write_once("plan.json", Plan(counts, selection, chunks, files))
 
 

@@ -1,59 +1,48 @@
-"""Say when a run would pay for finished work again, and keep an unattended one from doing so."""
+"""Say when a run would pay for finished work again or lose much of the set, and keep an unattended one from it."""
 
 import json
 import logging
 from collections import Counter
 
+from tracemill.dataset.runs.settings import Settings
+from tracemill.dataset.state import ARGUMENTS, Notes
+from tracemill.dataset.versions.manifest import Manifest
 from tracemill.errors import FatalError
 from tracemill.model.digest import digest
-from tracemill.steps.run import Run
+from tracemill.model.spec import ModelSpec
+from tracemill.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-_ARGUMENTS = "model.template_kwargs"
 _MENDED = "the prompts of conversations that an earlier release showed to the model wrongly"
-_PARTS = {
-    "weights": "the model's weights",
-    "config": "the model's config",
-    "tokenizer": "the tokenizer",
-    "template": "the chat template",
-    "flags": "launch flags that change the output",
-}
 
 
-def basis(run: Run, retired: set[str]) -> dict[str, str]:
-    """A digest of each thing that decides whether a stored reply still counts, by its name in a message."""
-    model = run.settings.model
-    things = {
-        **{name: model.parts[part] for part, name in _PARTS.items()},
-        _ARGUMENTS: model.template_kwargs,
-        **{f"sampling.{name}": value for name, value in model.sampling.items()},
-        "sampling.seed": run.recipe.sampling.seed,
-        "the epoch, which a `refresh: all` run began": run.settings.epoch,
-        "the discarded sessions": sorted(retired),
-        **{f"source {staged.source}": staged.parts for staged in run.staged()},
-    }
-    return {name: digest(value)[:12] for name, value in things.items()}
-
-
-def guard(run: Run, now: dict[str, str], begun: Counter[str], fresh: Counter[str], mended: bool) -> None:
+def guard_against_redoing(
+    recipe: Recipe,
+    settings: Settings,
+    notes: Notes,
+    now: dict[str, str],
+    begun: Counter[str],
+    fresh: Counter[str],
+    mended: bool,
+) -> None:
     """`begun` and `fresh` count each source's selected prompts with and without a stored reply that counts."""
-    if run.recipe.refresh != "new":
+    if recipe.refresh != "new":
         return
-    dataset = run.dataset()
-    finished = Counter(dataset.finished)
-    changed = [name for name, value in dataset.basis.items() if now.get(name, value) != value]
+    finished = Counter(notes.finished)
+    changed = [name for name, value in notes.fingerprints.items() if now.get(name, value) != value]
     causes = [name for name in changed if not name.startswith("source ")] + [_MENDED] * (
-        mended and _ARGUMENTS not in changed
+        mended and ARGUMENTS not in changed
     )
     # Redone: finished work that no longer counts, with new work in its place.
     redone = min(finished.total() - begun.total(), fresh.total()) if causes else ((finished - begun) & fresh).total()
     # A source is staged again whenever the model's settings change, so it is named only if nothing else is.
     what = (
-        ", ".join(_explained(run, name, dataset.basis) for name in causes or changed) or "stored generations are gone"
+        ", ".join(_explained(recipe, settings.model, name, notes.fingerprints) for name in causes or changed)
+        or "stored generations are gone"
     )
     news = f"{redone:,} of {finished.total():,} finished prompts again. What changed: {what}."
-    if run.settings.scheduled and redone > run.recipe.max_redo * finished.total():
+    if settings.scheduled and redone > recipe.max_redo * finished.total():
         raise FatalError(
             f"This scheduled run would generate {news} If you mean that, start a run by hand, or raise max_redo."
         )
@@ -61,12 +50,36 @@ def guard(run: Run, now: dict[str, str], begun: Counter[str], fresh: Counter[str
         log.warning("This run generates %s", news)
 
 
-def _explained(run: Run, name: str, before: dict[str, str]) -> str:
+def _explained(recipe: Recipe, model: ModelSpec, name: str, before: dict[str, str]) -> str:
     """The recipe may not show the switch that tracemill sets."""
-    model = run.settings.model
-    added = {key: value for key, value in model.template_kwargs.items() if key not in run.recipe.model.template_kwargs}
+    added = {key: value for key, value in model.template_kwargs.items() if key not in recipe.model.template_kwargs}
     without = {key: value for key, value in model.template_kwargs.items() if key not in added}
-    if name != _ARGUMENTS or not added or before[name] != digest(without)[:12]:
+    if name != ARGUMENTS or not added or before[name] != digest(without)[:12]:
         return name
     undo = "; model.reasoning: false keeps replies that were made without it" if model.markers else ""
     return f"{name} (tracemill turns thinking {'on' if model.markers else 'off'} with {json.dumps(added)}{undo})"
+
+
+def guard_against_loss(recipe: Recipe, scheduled: bool, published: Manifest | None, selected: Counter[str]) -> None:
+    """A source that was cut short or renamed overnight would otherwise become the latest version."""
+    if published is None:
+        return
+    before = Counter({source.name: source.input.selected for source in published.sources})
+    set_shrinks = before.total() - selected.total() > recipe.max_loss * before.total()
+    most = max(recipe.max_loss, 0.5)  # of one source, which may be small beside the others
+    shrunk = [name for name in before if name in selected and before[name] - selected[name] > most * before[name]]
+    if not set_shrinks and not shrunk:
+        return
+    losses = ", ".join(
+        f"source {name} goes from {before[name]:,} to {selected[name]:,}"
+        if name in selected
+        else f"source {name} is gone"
+        for name in (before - selected if set_shrinks else shrunk)
+    )
+    news = f"has {selected.total():,} prompts where version {published.version} has {before.total():,}: {losses}."
+    if scheduled:
+        renamed = " If a source was only renamed, give it its old `name`." * bool(before.keys() - selected.keys())
+        raise FatalError(
+            f"This scheduled run {news} If you mean that, start a run by hand, or raise max_loss.{renamed}"
+        )
+    log.warning("This run %s", news)

@@ -42,8 +42,6 @@ def publish(run: Run) -> Outcome:
         outcome = Outcome("published", name, run.version_folder(name), moved_latest=standing == name)
         remark = "" if standing == name else f"; {LATEST} stays on {standing}, which is later or larger"
         log.info("Published %s %s%s", "the partial version" if partial else "version", name, remark)
-    if not partial:
-        run.note(complete_epoch=run.settings.epoch)
     run.folder.write("outcome.json", outcome)
     return outcome
 
@@ -64,11 +62,11 @@ def _other_counts(plan: Plan, manifest: Manifest) -> str:
 
 
 def _better(storage: Storage, old: Latest | None, new: Manifest) -> Latest:
-    """The later run's version, unless it is partial and no larger. A run may replace its own."""
+    """The later run's version, unless it is partial and no larger, or of an older epoch. A run may replace its own."""
     version = read_version(storage, old.version) if old else None
     if old is None or version is None:
         return Latest(new.version)
     standing = version.manifest
     # A version that has lost a file yields to its rebuilt twin.
     smaller = new.partial and new.counts.published + bool(version.lost_files()) <= standing.counts.published
-    return old if smaller or new.started < standing.started else Latest(new.version)
+    return old if smaller or new.started < standing.started or new.epoch < standing.epoch else Latest(new.version)

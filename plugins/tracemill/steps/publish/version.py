@@ -11,12 +11,12 @@ from tracemill import scratch
 from tracemill.dataset.pages import render_report
 from tracemill.dataset.runs.results import Validation
 from tracemill.dataset.sessions import read_session
+from tracemill.dataset.state import DatasetState
 from tracemill.dataset.storage import documents
 from tracemill.dataset.versions import vocabulary
 from tracemill.dataset.versions.exports import EXPORTS
 from tracemill.dataset.versions.manifest import Counts, Coverage, Manifest, SourceSummary, Uses, uses_key
 from tracemill.errors import FatalError
-from tracemill.model.digest import digest
 from tracemill.recipe.fields import without_secrets
 from tracemill.steps.publish.card import render_card
 from tracemill.steps.publish.folder import VersionWriter
@@ -71,8 +71,8 @@ def _draft_vocabulary(
     """The first version's, since a drafter in training depends on it."""
     output = run.recipe.output
     fresh = vocabulary.commonest(counts, output.draft_vocab_size or 32000, name)
-    kind = digest(run.settings.model.parts["tokenizer"], len(counts), len(fresh.ids), output.draft_vocab_revision)
-    fixed = fresh if run.settings.trial else documents.write_once(run.storage, f"work/vocabularies/{kind}.json", fresh)
+    kind = run.settings.model.parts["tokenizer"], output.draft_vocab_revision
+    fixed = fresh if run.settings.trial else DatasetState(run.storage).draft_vocabulary(fresh, *kind)
     coverage = Coverage(len(fixed.ids), fixed.counted_on, fixed.coverage(counts), fresh.coverage(counts))
     if coverage.best_coverage - coverage.coverage > _STALE_COVERAGE:
         log.warning(
@@ -107,10 +107,12 @@ def _describe(run: Run, validation: Validation, name: str, splits: dict[str, int
                 plan.sources[source.label],
                 validation.sources[source.label],
                 staged.reading,
+                staged.sampled,
             )
             for source, staged in zip(run.recipe.sources, run.staged(), strict=True)
         ],
         model={"identity": model.identity, **msgspec.to_builtins(model)},
         recipe=run.recipe.public(),
+        earlier_template_kwargs=run.settings.earlier_kwargs,
         servers=[session for id_ in validation.sessions if (session := read_session(run.storage, id_))],
     )

@@ -3,6 +3,7 @@
 import logging
 
 from tracemill.dataset.runs.results import Staged
+from tracemill.dataset.state import DatasetState
 from tracemill.dataset.storage import Storage, documents
 from tracemill.model.digest import digest
 from tracemill.sources.locate import locate
@@ -38,7 +39,7 @@ def stage(run: Run, label: str) -> Staged:
         recipe.sampling.max_total_tokens
         and (recipe.sampling.max_total_tokens, min(256, recipe.sampling.max_new_tokens)),
     )
-    extent = extent_of(run, source)
+    extent = extent_of(source, run.settings.limits, DatasetState(run.storage).notes())
     folder = f"work/staged/{label}/{fingerprint}"
     part = f"part-{digest(extent, source.shuffle and source.seed)}"
     staged = (extent and _stored(run.storage, folder, part)) or _stored(run.storage, folder, "staged")

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import pyarrow.compute as pc
 
 from tracemill.dataset import journal
+from tracemill.dataset.state import Notes
 from tracemill.dataset.storage import Storage
 from tracemill.dataset.storage.tables import hashes
 from tracemill.recipe import Source
-from tracemill.steps.run import Run
 
 LEAST_ROWS = 20_000  # a source this small is always read whole, so that its counts are complete
 LEAST_SAMPLED_ROWS = 100_000
@@ -21,13 +21,12 @@ class Extent:
     sampled: bool  # they are a sample of the whole, rather than its first
 
 
-def extent_of(run: Run, source: Source) -> Extent | None:
+def extent_of(source: Source, limits: dict[str, int | None], notes: Notes) -> Extent | None:
     """None: all of it."""
-    limits, dataset = run.settings.limits, run.dataset()
     if (limit := limits[source.label]) is None:
         return None
     # A sample of the whole source is another than one drawn by position, and a data set keeps the one it has.
-    if source.shuffle and source.label in dataset.selected and source.label not in dataset.sampled:
+    if source.shuffle and source.label in notes.selected and source.label not in notes.sampled:
         return None
     # At worst, each prompt of an earlier source is a duplicate of one of these.
     earlier = list(limits)[: list(limits).index(source.label)]

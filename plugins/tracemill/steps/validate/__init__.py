@@ -16,6 +16,7 @@ from tracemill.dataset.records import VERDICTS, Generation, Verdict
 from tracemill.dataset.runs.closing import closed
 from tracemill.dataset.runs.results import Previous, ReplaySummary, Validation
 from tracemill.dataset.sessions import LEAST_TOLERANCE
+from tracemill.dataset.state import DatasetState
 from tracemill.dataset.storage.tables import hashes, prompts_in, read_table, to_parquet, to_table, values
 from tracemill.dataset.versions.reader import latest_version
 from tracemill.errors import FatalError
@@ -91,10 +92,11 @@ def validate(run: Run) -> Validation:
             f"{count:,}",
         )
     run.folder.write("validation.json", validation)
-    run.note(
+    DatasetState(run.storage).note(
+        run.settings,
         finished={
             name: counts.selected - conversations[name].pending for name, counts in run.folder.plan().sources.items()
-        }
+        },
     )
     if failures:
         raise FatalError("\n".join([*failures, "Nothing is published, and every generation is kept."]))
