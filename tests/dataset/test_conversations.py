@@ -5,7 +5,10 @@ import json
 import pytest
 
 from tests.support.project import cli, last_user_turn
+from tracemill.dataset import journal
+from tracemill.dataset.journal.files import encode_segment
 from tracemill.steps.generate import generate
+from tracemill.steps.pipeline import conclude
 from tracemill.steps.serve import start_server
 
 LENIENT = {"max_quarantined": 0.9}
@@ -292,3 +295,18 @@ def test_tools_without_a_parser_are_pointed_out_before_any_server(project_for):
 def test_a_parser_that_a_recipe_chose_before_its_family_had_one_still_stands(project_for):
     project, _ = project_for("smollm3")
     assert "--tool-call-parser qwen" in cli("check", project.launch(args={"tool_call_parser": "qwen"}).path)
+
+
+@pytest.mark.parametrize("late_turns", [1, 2])
+def test_an_earlier_reply_that_arrives_late_does_not_undo_a_finished_conversation(project, server, late_turns):
+    first = project.prompts([chat("One", "", "Two", "", "Three")]).planned()
+    generate(first, 0)
+    (file,) = journal.compact(first.storage)
+    spooled = sorted(journal.read_traces(first.storage, file).values(), key=lambda trace: trace.generation.created)
+    first.storage.delete([file])
+    second = project.planned()
+    generate(second, 0)
+    second.storage.put(f"{journal.folder(first.id, 0)}/spool/000000.seg", encode_segment(spooled[:late_turns]))
+    conclude(second)
+    assert project.manifest.statistics.endings == {"complete": 1}
+    assert project.run().kind == "unchanged" and len(server.ledger) == 6

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import msgspec
@@ -61,8 +62,31 @@ class Rules:
         return tuple(fault for fault in faults if self.validation.policy(fault) != "keep") if faults else ()
 
 
-def advance(prompt: Prompt, sample: int, lookup: Lookup, rules: Rules) -> Request | Finished:
-    """Given the records so far: the next request, or the records that make up the conversation."""
+def advance(
+    prompt: Prompt, sample: int, lookup: Lookup, rules: Rules, decided: Sequence[str] = ()
+) -> Request | Finished:
+    """Given the records so far: the next request, or the records that make up the conversation.
+
+    Of rival replies to one request, the earliest counts whose conversation is finished, and else the earliest. So one
+    that arrives late, from a spool, can't undo finished work. `decided` is for the search itself.
+    """
+    contested: list[str] = []
+    step = _follow(prompt, sample, lookup, rules, contested)
+    if isinstance(step, Request):
+        for loser in reversed([id_ for id_ in contested if id_ not in decided]):
+            earlier = contested[: contested.index(loser)]
+            other = advance(prompt, sample, partial(_without, loser, lookup), rules, earlier)
+            if isinstance(other, Finished):
+                return other
+    return step
+
+
+def _without(record_id: str, lookup: Lookup, key: str) -> list[Generation]:
+    return [record for record in lookup(key) if record.id != record_id]
+
+
+def _follow(prompt: Prompt, sample: int, lookup: Lookup, rules: Rules, contested: list[str]) -> Request | Finished:
+    """By the earliest replies. Adds to `contested` each of them that has a rival."""
     chosen: list[Generation] = []
     parent, resampled = None, 0
     for turn, follow_up in enumerate((*prompt.script.follow_ups, None)):
@@ -71,7 +95,7 @@ def advance(prompt: Prompt, sample: int, lookup: Lookup, rules: Rules) -> Reques
             records = lookup(key)
             for earlier in rules.earlier_keys(prompt, turn, parent, sample, resample):
                 records = [*records, *lookup(earlier)]
-            standing, wants_more = _standing(records, rules)
+            standing, wants_more = _standing(records, rules, contested)
             if standing is None or wants_more:
                 return Request(key, turn, parent, standing, again=bool(resample or records))
             record = _within_bounds(standing, rules)
@@ -101,7 +125,7 @@ def rows_of(prompt: Prompt, sample: int, finished: Finished, rules: Rules) -> li
     return rows
 
 
-def _standing(records: Sequence[Generation], rules: Rules) -> tuple[Generation | None, bool]:
+def _standing(records: Sequence[Generation], rules: Rules, contested: list[str]) -> tuple[Generation | None, bool]:
     """The record that counts for a key, and whether a higher cap calls for continuing it."""
     if not records:
         return None, False
@@ -118,8 +142,9 @@ def _standing(records: Sequence[Generation], rules: Rules) -> tuple[Generation |
         or record.finish_reason == "unrenderable"
     ]
     best = None
-    while later := next((r for r in replies if r.continues == (best.id if best else None)), None):
-        best = later
+    while later := [r for r in replies if r.continues == (best.id if best else None)]:
+        best = later[0]
+        contested += [best.id] * (len(later) > 1)
     setback = next((r for r in setbacks if r.continues == (best.id if best else None)), None)
     if best is None:
         return setback, False
