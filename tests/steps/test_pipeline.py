@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.project import last_user_turn, questions
+from tests.support.project import Project, last_user_turn, questions
 from tracemill.dataset import journal
 from tracemill.errors import FatalError
 from tracemill.steps.finish import finish
@@ -201,3 +201,24 @@ def test_an_outcome_from_before_a_clear_does_not_hide_a_failed_validation(projec
     for step in (validate, finish):
         with pytest.raises(FatalError, match="5 selected prompts have no finished generation"):
             step(run)
+
+
+@pytest.mark.parametrize("flavor", ["sglang", "vllm"])
+def test_a_reply_that_the_context_cut_goes_on_where_the_context_is_longer(project_for, flavor):
+    project, server = project_for("qwen3", context=200, flavor=flavor)
+    project.prompts([*questions(3), "Please [long]"]).run()
+    (cut,) = project.rows("quarantine/")
+    assert project.run().kind == "unchanged" and len(server.ledger) == 4
+    server.b.context = 4096
+    project.run()
+    (whole,) = [row for row in project.rows() if row["id"] == cut["id"]]
+    assert whole["input_ids"][:199] == cut["input_ids"] == server.ledger[4]["prompt"] and len(server.ledger) == 5
+
+
+def test_a_longer_context_length_launches_once_for_the_cut_replies(tmp_path, model):
+    project = Project(tmp_path, model("qwen3")).launch({"context": 200}).prompts([*questions(3), "Please [long]"])
+    project.run()
+    project.launch({"context": 300}, args={"context_length": 4096}).run()  # its KV cache holds less than was asked
+    (cut,) = project.rows("quarantine/")
+    assert len(cut["input_ids"]) == 299
+    assert project.run().kind == "unchanged" and len(project.starts()) == 2

@@ -40,7 +40,11 @@ class Finished(msgspec.Struct, frozen=True):
 class Rules:
     """The settings that decide how a conversation goes on."""
 
-    def __init__(self, settings: Settings, sampling: Sampling, validation: Validate) -> None:
+    def __init__(
+        self, settings: Settings, sampling: Sampling, validation: Validate, outgrown: Sequence[str] = ()
+    ) -> None:
+        """`outgrown`: sessions whose context was shorter than that of this run's servers."""
+        self.outgrown = frozenset(outgrown)
         model, self.sampling, self.validation = settings.model, sampling, validation
         self.run_id = settings.run
         self._settings, *self._earlier = (
@@ -126,7 +130,7 @@ def rows_of(prompt: Prompt, sample: int, finished: Finished, rules: Rules) -> li
 
 
 def _standing(records: Sequence[Generation], rules: Rules, contested: list[str]) -> tuple[Generation | None, bool]:
-    """The record that counts for a key, and whether a higher cap calls for continuing it."""
+    """The record that counts for a key, and whether a higher cap or a longer context calls for continuing it."""
     if not records:
         return None, False
     if len(records) == 1 and records[0].finish_reason == "stop" and not records[0].continues:
@@ -148,8 +152,9 @@ def _standing(records: Sequence[Generation], rules: Rules, contested: list[str])
     setback = next((r for r in setbacks if r.continues == (best.id if best else None)), None)
     if best is None:
         return setback, False
-    raised = best.finish_reason == "length" and rules.sampling.cap(best.prompt_tokens) > best.cap
-    return best, raised and setback is None
+    cap = rules.sampling.cap(best.prompt_tokens)
+    has_room = cap > best.cap or (cap > best.output_tokens and best.session in rules.outgrown)
+    return best, best.finish_reason == "length" and has_room and setback is None
 
 
 def _within_bounds(record: Generation, rules: Rules) -> Generation:

@@ -10,6 +10,8 @@ import msgspec
 from tracemill import home
 from tracemill.dataset.runs.folder import RunFolder, RunRef
 from tracemill.dataset.storage import Storage, documents
+from tracemill.model.digest import digest
+from tracemill.recipe.schema import Launch
 
 LEAST_TOLERANCE = 0.04  # of the replay proof
 REPLAY = "replay"  # the name of its preflight check
@@ -50,6 +52,7 @@ class Session(msgspec.Struct, frozen=True):
     preflight: list[PreflightCheck]
     takes_seeds: bool = True
     tolerance: float = LEAST_TOLERANCE  # of the replay proof
+    launch_args: str | None = None  # a digest of the recipe's, if tracemill launched the server
 
     @property
     def can_replay(self) -> bool:
@@ -82,3 +85,7 @@ def store_session(run: RunFolder, name: str, session: Session, ref: RunRef) -> N
     run.write(name, session)
     with suppress(OSError):
         home.replace_file(home.folder("sessions") / session.id, msgspec.json.encode(ref))
+
+
+def launch_digest(launch: Launch | None) -> str | None:
+    return digest(sorted(launch.args.items())) if launch else None

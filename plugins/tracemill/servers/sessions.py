@@ -9,7 +9,7 @@ from functools import partial
 
 from tracemill.dataset.journal import retired_sessions
 from tracemill.dataset.runs.folder import RunFolder, RunRef
-from tracemill.dataset.sessions import PreflightCheck, Session, store_session
+from tracemill.dataset.sessions import PreflightCheck, Session, launch_digest, store_session
 from tracemill.errors import FatalError
 from tracemill.model.chat import Chat
 from tracemill.model.checks import explain_unsplit, find_faults
@@ -49,7 +49,7 @@ class Sessions:
             tools = await asyncio.to_thread(self.run.prompts_with_tools)
             preflight = Preflight(backend, info, chat, recipe, partial(_judge, chat, recipe.validation), tools > 0)
             checks = await HangWatch(backend, recipe.server.hang_timeout).unless_hung(preflight.run())
-            found = preflight.takes_seeds, preflight.tolerance
+            found = preflight.takes_seeds, preflight.tolerance, launch_digest(recipe.server.launch)
             session = Session(uuid.uuid4().hex[:12], self.run.id, backend.url, datetime.now(UTC), info, checks, *found)
             ref = RunRef(uri=recipe.uri, connection=recipe.output.connection, run=self.run.id)
             await asyncio.to_thread(store_session, self.run, name, session, ref)

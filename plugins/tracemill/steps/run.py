@@ -8,7 +8,7 @@ through `perform`, which first waits until no other run is working on the data s
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
@@ -66,8 +66,8 @@ class Run:
     def chat(self) -> Chat:
         return Chat(self.settings.model, self.hub_token)
 
-    def rules(self) -> Rules:
-        return Rules(self.settings, self.recipe.sampling, self.recipe.validation)
+    def rules(self, outgrown: Sequence[str]) -> Rules:
+        return Rules(self.settings, self.recipe.sampling, self.recipe.validation, outgrown)
 
     def checker(self) -> Checker:
         return Checker(self.settings, self.recipe.validation.custom, lambda: self.chat)

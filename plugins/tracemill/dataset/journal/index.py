@@ -52,12 +52,17 @@ class Index:
         self._findings: dict[str, _Findings] = {}
         self._added: dict[str, list[Generation]] = {}
         self.retired = retired_sessions(storage)
+        self.cut_by_context: dict[str, int] = {}  # the longest row that each session's server ended before its cap
         self._files: list[tuple[str, bytes, memoryview]] = []
         keys, places, replies = [np.empty(0, np.uint64)], [np.empty(0, np.int64)], [_REPLIES.empty_table()]
         for number, file in enumerate(files):
             table = read_generations(storage, file)
             if self.retired:
                 table = table.filter(pc.invert(pc.is_in(table["session"], pa.array(self.retired))))
+            cut = pc.and_(pc.equal(table["finish_reason"], "length"), pc.less(table["output_tokens"], table["cap"]))
+            for row in table.select(["session", "prompt_tokens", "output_tokens"]).filter(cut).to_pylist():
+                length = row["prompt_tokens"] + row["output_tokens"]
+                self.cut_by_context[row["session"]] = max(length, self.cut_by_context.get(row["session"], 0))
             packed = list(map(_PACK, zip(*map(values, table.columns), strict=True)))
             self._files.append((file, b"".join(packed), np.cumsum([0, *map(len, packed)]).data))
             keys.append(hashes(table["key"]))

@@ -72,6 +72,7 @@ class Plan(msgspec.Struct, frozen=True):
     selection: list[str]  # Parquet files of the selected prompts
     chunks: list[Chunk]
     journals: list[str]  # every journal file that planning saw
+    outgrown: list[str] = []  # sessions whose context cut replies that this run's servers can continue
 
     @property
     def totals(self) -> dict[str, int]:

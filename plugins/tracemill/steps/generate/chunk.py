@@ -28,7 +28,7 @@ _RENDERED_TOGETHER = 64
 class Attempt:
     def __init__(self, run: Run, chunk: Chunk, next_may_load: threading.Event) -> None:
         self._run, self._chunk, self._stop, self._next_may_load = run, chunk, run.stop, next_may_load
-        self._rules = run.rules()
+        self._rules = run.rules(run.folder.plan().outgrown)
         self._folder = journal.folder(run.id, chunk.index)
         self._prompts = list(prompts_in(read_table(run.storage, chunk.prompts)))
         self._reporter, self._active = Reporter(run.folder, chunk, run.recipe.sampling.samples, lambda: run.chat), 0

@@ -21,6 +21,7 @@ from tracemill.dataset.storage.tables import prompts_in, read_table, to_parquet,
 from tracemill.errors import FatalError
 from tracemill.model import families
 from tracemill.recipe import Recipe
+from tracemill.steps.plan.context import outgrown_sessions
 from tracemill.steps.plan.guard import guard_against_loss, guard_against_redoing
 from tracemill.steps.plan.order import Work, in_order, may_sort_by_length
 from tracemill.steps.plan.selection import select
@@ -44,7 +45,8 @@ def plan(run: Run) -> Plan:
     if not selection:
         raise FatalError("No prompt is left after filters and de-duplication. Check the recipe's sources.")
 
-    work, fresh, mended = _missing_work(run.storage, run.rules(), list(counts), selection, index)
+    outgrown = outgrown_sessions(run.storage, run.recipe, run.settings.model, run.servers, index.cut_by_context)
+    work, fresh, mended = _missing_work(run.storage, run.rules(outgrown), list(counts), selection, index)
     by_source = Counter({name: source.selected for name, source in counts.items()})
     state, staged, settings = DatasetState(run.storage), run.staged(), run.settings
     notes = state.notes()
@@ -65,7 +67,7 @@ def plan(run: Run) -> Plan:
         fingerprints=now,
         sampled=sorted({*notes.sampled, *(each.source for each in staged if each.sampled)}),
     )
-    return run.folder.write_once("plan.json", Plan(counts, selection, chunks, files))
+    return run.folder.write_once("plan.json", Plan(counts, selection, chunks, files, outgrown))
 
 
 def _warn_of_unparsed_calls(run: Run) -> None:

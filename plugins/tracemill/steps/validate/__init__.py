@@ -31,7 +31,10 @@ log = logging.getLogger(__name__)
 def _choose(run: Run) -> tuple[pa.Table, dict[str, ConversationCounts], ReplaySummary, list[str], list[str]]:
     """The verdicts, each source's counts, the replay proof, and the sessions and files that they come from."""
     journal.drain_spool(run.storage)
-    index, rules = journal.Index(run.storage, journal.compact(run.storage), run.checker()), run.rules()
+    index, rules = (
+        journal.Index(run.storage, journal.compact(run.storage), run.checker()),
+        run.rules(run.folder.plan().outgrown),
+    )
     replays = {result.record: result for result in journal.read_replays(run.storage)}
     tables, sessions, files = [], set[str](), set[str]()
     proven: dict[journal.Replayed, str] = {}
