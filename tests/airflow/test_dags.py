@@ -3,6 +3,9 @@
 import json
 import subprocess
 import sys
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
@@ -10,6 +13,7 @@ from tests.support.project import ROOT
 from tracemill.airflow import embedded
 from tracemill.errors import FatalError
 from tracemill.recipe.connections import Connections
+from tracemill.steps.prepare import prepare
 from tracemill.steps.run import current_run
 
 DESCRIBE = """
@@ -120,3 +124,32 @@ def test_an_operators_recipe_may_be_a_template(project):
     )
     embedded.run_dag(project.folder, "own")
     assert current_run(project.storage, Connections()).recipe.name == "set"
+
+
+def test_signed_urls_and_the_servers_environment_reach_the_tasks_and_no_stored_file(project):
+    class Signed(SimpleHTTPRequestHandler):
+        def send_head(self):
+            return super().send_head() if self.path.endswith("?signature=s3cr3t") else self.send_error(403)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Signed, directory=project.folder)) as web:
+        threading.Thread(target=web.serve_forever, daemon=True).start()
+        project.set(sources=[{"path": f"http://127.0.0.1:{web.server_port}/set.jsonl?signature=s3cr3t"}])
+        project.launch(env={"PROXY": "me:s3cr3t@proxy"})  # the server doesn't start without the rest of its env
+        (project.folder / "dags.py").write_text(
+            f"from tracemill.airflow import build_dag\ndag = build_dag({str(project.path)!r})  # an Airflow DAG\n"
+        )
+        embedded.run_dag(project.folder, "tracemill_set")
+        assert len(project.rows()) == 5 and project.run().kind == "unchanged"
+        web.shutdown()
+    assert not [key for key in project.storage.list("") if b"s3cr3t" in project.storage.get(key)]
+    assert "s3cr3t" not in embedded.output_log().read_text()
+
+
+def test_a_cleared_run_takes_a_renewed_signature_but_no_other_address(project):
+    def clear(url):
+        return prepare(project.set(sources=[{"path": url}]).recipe, "cleared").recipe.sources[0].path
+
+    clear("https://example.org/a.jsonl?signature=old")
+    assert clear("https://example.org/a.jsonl?signature=new") == "https://example.org/a.jsonl?signature=new"
+    with pytest.raises(FatalError, match=r"sources\.0\.path has changed since this run began"):
+        clear("https://example.org/b.jsonl?signature=new")

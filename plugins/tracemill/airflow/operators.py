@@ -25,6 +25,7 @@ R = TypeVar("R")
 
 # XCom keys, which the Traces tab reads too.
 RUN_KEY, FAILURE_KEY = "run", "failure"
+_SEAL_KEY = "secret_key"
 
 
 def dataset_asset(name: str) -> Asset:
@@ -57,17 +58,23 @@ class _Step(BaseOperator):
     def _step(self, context: Context) -> Any:
         raise NotImplementedError
 
-    def _ref(self, context: Context) -> RunRef:
-        ref: RunRef | None = context["ti"].xcom_pull(self.prepare_task_id, key=RUN_KEY, map_indexes=-1)
-        if not ref:
+    def _from_prepare(self, context: Context, key: str) -> Any:
+        if not (value := context["ti"].xcom_pull(self.prepare_task_id, key=key, map_indexes=-1)):
             raise FatalError(f"Nothing was published: the task {self.prepare_task_id} has not succeeded.")
+        return value
+
+    def _ref(self, context: Context) -> RunRef:
+        ref: RunRef = self._from_prepare(context, RUN_KEY)
         return ref
 
     def _run(self, context: Context) -> Run:
+        from tracemill.dataset.runs.sealed import unseal
         from tracemill.steps.run import Run
 
         run = Run.open(self._ref(context), AirflowConnections())
         run.stop = self._stop or run.stop
+        if run.settings.withheld:
+            run.reveal(unseal(run.folder, self._from_prepare(context, _SEAL_KEY)))
         return run
 
     def _perform(self, context: Context, step: Callable[..., R], *arguments: Any) -> R:
@@ -87,10 +94,13 @@ class PrepareOperator(_Step):
 
     def _step(self, context: Context) -> list[str]:
         from tracemill.airflow.trigger import begin_run
+        from tracemill.dataset.runs.sealed import seal
 
         if self.refusal:
             raise FatalError(self.refusal)
         run = begin_run(self.recipe, context, self.executor, self._stop)
+        if run.secrets:
+            context["ti"].xcom_push(_SEAL_KEY, seal(run.folder, run.secrets))
         context["ti"].xcom_push(RUN_KEY, run.ref)
         return [source.label for source in run.recipe.sources]
 

@@ -2,13 +2,14 @@
 
 import hashlib
 import threading
-from contextlib import suppress
 
 from airflow.sdk import Context, conf
 
 from tracemill.airflow.connections import AirflowConnections
-from tracemill.dataset.runs.folder import RunRef
-from tracemill.errors import FatalError, UsageError
+from tracemill.dataset.runs.folder import RunFolder
+from tracemill.dataset.runs.settings import read_settings
+from tracemill.dataset.storage import open_storage
+from tracemill.errors import UsageError
 from tracemill.recipe import load_recipe
 from tracemill.recipe.form import Form, apply_form
 from tracemill.steps.prepare import prepare
@@ -29,9 +30,10 @@ def begin_run(path: str, context: Context, executor: str | None, stop: threading
     try:
         recipe, trial = apply_form(recipe, form)
     except UsageError:
-        with suppress(FatalError):  # a cleared run has its settings, though its form may not fit today's recipe
-            return Run.open(RunRef(uri=recipe.uri, connection=recipe.output.connection, run=run_id), connections)
-        raise
+        # A cleared run has its settings, though its form may not fit today's recipe.
+        if not read_settings(RunFolder(open_storage(recipe.uri, recipe.output.connection, connections), run_id)):
+            raise
+        return prepare(recipe, run_id, connections)
     executor = executor or conf.get("core", "executor").split(",")[0]
     if not (recipe.uri.startswith("s3://") or recipe.output.shared or executor.endswith(_ONE_HOST)):
         raise UsageError(

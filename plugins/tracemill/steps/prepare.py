@@ -21,6 +21,7 @@ from tracemill.model.digest import digest
 from tracemill.model.spec import describe_model
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
+from tracemill.recipe.secrets import secrets_for, withhold
 from tracemill.servers.launch.flags import merged_flags
 from tracemill.steps.run import Run
 
@@ -52,7 +53,9 @@ def prepare(
     folder = RunFolder(DryStorage(storage) if dry else storage, run_id or new_run_id())
     if settings := read_settings(folder):
         log.info("Run %s keeps the settings it began with; a recipe edit needs a new run.", folder.id)
-        return Run(folder.storage, settings, connections)
+        return Run(folder.storage, settings, connections).reveal(
+            secrets_for(settings.recipe, settings.withheld, recipe)
+        )
     if dry:
         return _begin(folder, recipe, connections, scheduled, trial)
     storage.sweep()
@@ -79,22 +82,24 @@ def _begin(folder: RunFolder, recipe: Recipe, connections: Connections, schedule
     chat.check_template()
 
     every = list({digest(kwargs): kwargs for kwargs in (model.template_kwargs, *state.template_kwargs())}.values())
+    stored, secrets = withhold(recipe)
     settings = Settings(
         run=folder.id,
         started=now,
-        recipe=recipe.stored(),
+        recipe=stored,
         model=model,
         epoch=state.epoch(recipe.refresh == "all"),
         scheduled=scheduled,
         limits={source.label: state.limit(source, scheduled) for source in recipe.sources},
         trial=trial,
         earlier_kwargs=[each for each in every[1:] if model.template or alike_to_a_server(each, model.template_kwargs)],
+        withheld=list(secrets),
         release=version("tracemill"),
     )
     state.begin(settings, recipe, every)
     settings = folder.write_once("settings.json", settings)
     log.info("Run %s: %s (family %s, %s)", folder.id, model.path, model.family, model.reasoning)
-    run = Run(folder.storage, settings, connections)
+    run = Run(folder.storage, settings, connections).reveal(secrets_for(settings.recipe, settings.withheld, recipe))
     if settings.model == model:
         run.chat = chat  # spares the next step in this process from loading the tokenizer again
     return run

@@ -25,6 +25,7 @@ from tracemill.errors import FatalError, Stopped
 from tracemill.model.chat import Chat
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
+from tracemill.recipe.secrets import Secrets, with_secrets
 from tracemill.servers.addresses import Servers
 from tracemill.servers.sessions import Sessions
 
@@ -40,6 +41,7 @@ class Run:
         self.id = settings.run
         self.folder = RunFolder(storage, self.id)
         self.recipe = Recipe.model_validate(settings.recipe)
+        self.secrets: Secrets = {}
         self.stop = threading.Event()
         self.hold = Hold(storage, self.id, trial=bool(settings.trial))
 
@@ -53,6 +55,11 @@ class Run:
                 "several hosts, output.uri must be S3 or a folder that they all mount."
             )
         return cls(storage, settings, connections)
+
+    def reveal(self, secrets: Secrets) -> Self:
+        """Staging and launching need the values that the settings withhold."""
+        self.secrets, self.recipe = secrets, with_secrets(self.settings.recipe, secrets)
+        return self
 
     @property
     def ref(self) -> RunRef:

@@ -29,6 +29,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     # A reply that was keyed with one of these counts too, if its prompt is what today's arguments give.
     earlier_kwargs: list[dict[str, Any]] = []
     release: str | None = None  # of the tracemill that began the run
+    withheld: list[str] = []  # the places in `recipe` whose values are masked
 
 
 def read_settings(folder: RunFolder) -> Settings | None:
