@@ -186,7 +186,9 @@ class FinishOperator(_Step):
         run = self._run(context)
         outcome = (conclude if self.publish_if_skipped and self._publish_stays_skipped(context) else finish)(run)
         if news := announcement(run, outcome):
-            context["outlet_events"][self.ALIAS].add(dataset_asset(run.recipe.name), extra=news)
+            context["outlet_events"][self.ALIAS].add(dataset_asset(run.recipe.name), extra=news.extra)
+            # Airflow records the event together with the task's success, and calls this afterwards.
+            self.on_success_callback = [*self.on_success_callback, lambda _: news.delivered()]
         return {"outcome": outcome.kind, "version": outcome.version}
 
     def _publish_stays_skipped(self, context: Context) -> bool:

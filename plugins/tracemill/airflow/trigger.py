@@ -40,4 +40,6 @@ def begin_run(path: str, context: Context, executor: str | None, stop: threading
             f"output.uri is the folder {recipe.output.uri}, and under {executor} each worker would see its own. "
             "Use s3://, or set output.shared: true if all workers and the API server mount that folder."
         )
-    return prepare(recipe, run_id, connections, scheduled=dag_run.run_type == "scheduled", trial=trial, stop=stop)
+    return prepare(
+        recipe, run_id, connections, scheduled=dag_run.run_type == "scheduled", trial=trial, announces=True, stop=stop
+    )

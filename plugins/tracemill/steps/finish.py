@@ -2,13 +2,16 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
+from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import all_progress
 from tracemill.dataset.runs.results import Outcome, Validation
+from tracemill.dataset.runs.settings import read_settings
 from tracemill.dataset.versions.reader import read_version
 from tracemill.errors import FatalError
 from tracemill.steps.run import Run, perform
@@ -34,15 +37,35 @@ def finish(run: Run, after: Sequence[Callable[[Run], object]] = ()) -> Outcome:
     return outcome
 
 
-def announcement(run: Run, outcome: Outcome) -> dict[str, Any] | None:
-    """The news that this run moved `latest.json`. It is given once, however often the run is cleared."""
-    version = read_version(run.storage, outcome.version) if outcome.moved_latest else None
-    if version is None or not run.storage.create(run.folder.key(f"announced-{outcome.version}"), b""):
+@dataclass(frozen=True)
+class Announcement:
+    extra: dict[str, Any]
+    _publisher: RunFolder
+
+    def delivered(self) -> None:
+        """Call once the event is recorded. Until then it is offered again, so that no kill can lose it."""
+        self._publisher.storage.put(_delivery_key(self._publisher, self.extra["version"]), b"")
+
+
+def announcement(run: Run, outcome: Outcome) -> Announcement | None:
+    """The news that `latest.json` has moved: by this run, or by an earlier one that did not live to tell."""
+    if not (outcome.moved_latest or outcome.kind == "unchanged"):
         return None
-    return {
-        "version": outcome.version,
+    if (version := read_version(run.storage, outcome.version)) is None:
+        return None
+    publisher = RunFolder(run.storage, version.manifest.run)
+    owed = outcome.moved_latest or ((settings := read_settings(publisher)) and settings.announces)
+    if not owed or run.storage.exists(_delivery_key(publisher, version.name)):
+        return None
+    extra = {
+        "version": version.name,
         "uri": f"{run.recipe.uri}/{outcome.folder}",
         "connection": run.recipe.output.connection,
         "partial": version.manifest.partial,
         "counts": msgspec.to_builtins(version.manifest.counts),
     }
+    return Announcement(extra, publisher)
+
+
+def _delivery_key(publisher: RunFolder, version: str) -> str:
+    return publisher.key(f"announced-{version}")

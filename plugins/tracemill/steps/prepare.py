@@ -40,6 +40,7 @@ def prepare(
     scheduled: bool = False,
     trial: int | None = None,
     dry: bool = False,
+    announces: bool = False,
     stop: threading.Event | None = None,
 ) -> Run:
     """Begin a run, or reopen it with the settings that it began with. A dry run changes no storage.
@@ -57,19 +58,21 @@ def prepare(
             secrets_for(settings.recipe, settings.withheld, recipe)
         )
     if dry:
-        return _begin(folder, recipe, connections, scheduled, trial)
+        return _begin(folder, recipe, connections, scheduled, trial, announces)
     storage.sweep()
     home.sweep()
     # The first write, and so the proof that storage can be written.
     with (hold := Hold(storage, folder.id, bool(trial))).kept(stop or threading.Event()):
         try:
-            return _begin(folder, recipe, connections, scheduled, trial)
+            return _begin(folder, recipe, connections, scheduled, trial, announces)
         except BaseException:
             hold.release()
             raise
 
 
-def _begin(folder: RunFolder, recipe: Recipe, connections: Connections, scheduled: bool, trial: int | None) -> Run:
+def _begin(
+    folder: RunFolder, recipe: Recipe, connections: Connections, scheduled: bool, trial: int | None, announces: bool
+) -> Run:
     now, state, token = datetime.now(UTC), DatasetState(folder.storage), connections.secret(recipe.hub_connection)
     model = describe_model(recipe, state.date(), token)
     if recipe.server.launch:
@@ -94,6 +97,7 @@ def _begin(folder: RunFolder, recipe: Recipe, connections: Connections, schedule
         trial=trial,
         earlier_kwargs=[each for each in every[1:] if model.template or alike_to_a_server(each, model.template_kwargs)],
         withheld=list(secrets),
+        announces=announces,
         release=version("tracemill"),
     )
     state.begin(settings, recipe, every)

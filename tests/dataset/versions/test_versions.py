@@ -13,8 +13,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support.project import cli, questions
+from tracemill.steps.finish import announcement
 from tracemill.steps.generate import generate
+from tracemill.steps.pipeline import conclude
+from tracemill.steps.plan import plan
+from tracemill.steps.prepare import prepare
 from tracemill.steps.publish import publish
+from tracemill.steps.stage import stage
 from tracemill.steps.validate import validate
 
 
@@ -166,3 +171,21 @@ def test_new_bad_rows_are_counted_though_they_change_no_version(project, server)
     assert not project.run().note and not project.run().note
     said = cli("run", project.prompts([*questions(5), {"prompt": ""}]).path)
     assert said.rstrip().endswith("This run's differ: 6 read, 1 rejected.")
+
+
+def test_news_of_a_version_is_offered_until_it_has_been_delivered(project):
+    def dag_run():
+        run = prepare(project.recipe, announces=True)
+        stage(run, "set")
+        for chunk in plan(run).chunks:
+            generate(run, chunk.index)
+        return run, conclude(run)
+
+    killed, outcome = dag_run()
+    assert announcement(killed, outcome).extra == announcement(killed, outcome).extra  # as for a retry of the task
+    news = announcement(*dag_run())
+    assert news.extra["version"] == outcome.version
+    news.delivered()
+    assert announcement(killed, outcome) is None and announcement(*dag_run()) is None
+    project.prompts(questions(6)).run()
+    assert announcement(*dag_run()) is None

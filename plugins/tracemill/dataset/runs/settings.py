@@ -30,6 +30,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     earlier_kwargs: list[dict[str, Any]] = []
     release: str | None = None  # of the tracemill that began the run
     withheld: list[str] = []  # the places in `recipe` whose values are masked
+    announces: bool = False  # its version is to get an asset event
 
 
 def read_settings(folder: RunFolder) -> Settings | None:
