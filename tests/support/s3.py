@@ -74,12 +74,13 @@ def s3_server(folder):
 
 class Relay:
     def __init__(self, target):
-        self.away, self._target = False, target
+        self.away, self.hangs, self._target = False, False, target
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def close(self):
+        self.hangs = False
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
 
@@ -94,6 +95,8 @@ class Relay:
     def _copy(self, source, sink):
         with suppress(OSError):
             while (data := source.recv(1 << 16)) and not self.away:
+                while self.hangs:
+                    time.sleep(0.05)
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

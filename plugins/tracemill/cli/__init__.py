@@ -8,6 +8,7 @@ import typer
 
 from tracemill.cli import data, runs, server, setup
 from tracemill.cli.terminal import complain, show_log
+from tracemill.dataset.storage.shutdown import give_up_on_storage_after
 from tracemill.errors import Stopped, TracemillError
 
 app = typer.Typer(
@@ -25,14 +26,15 @@ app.add_typer(server.app, name="server")
 
 
 def _interrupt(*_: object) -> None:
+    give_up_on_storage_after(2.5)
     raise KeyboardInterrupt
 
 
 def main() -> None:
     gc.set_threshold(100_000)  # collect less often: imports and records make many objects, and few cycles
     show_log()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup's choice stands
             signal.signal(number, _interrupt)
     try:
         app()

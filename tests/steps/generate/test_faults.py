@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.project import TRACEMILL, questions, wait_for
@@ -286,3 +287,29 @@ def test_an_s3_outage_across_chunks_fails_none(project, server, s3, background, 
     running.result()
     project.assert_matches(server.ledger, 40)
     assert len(server.ledger) == 40
+
+
+@pytest.mark.parametrize("when", ["at the start", "while generating"])
+def test_a_signal_is_heeded_while_s3_hangs(project, server, s3, when):
+    server.b.gate_file = str(gate := project.folder / "gate")
+    gate.touch()
+    project.prompts([*questions(3, "[gated]"), "Last [slow]"]).set(output={"uri": s3.uri})
+    s3.relay.hangs = when == "at the start"
+    with subprocess.Popen([TRACEMILL, "run", project.path], stderr=subprocess.PIPE, text=True) as process:
+        try:
+            if when == "while generating":
+                wait_for(lambda: len(server.running) == 4)
+                s3.relay.hangs = True
+                wait_for(lambda: server.ledger)
+                time.sleep(0.2)
+            else:
+                wait_for(lambda: psutil.Process(process.pid).net_connections())
+            process.terminate()
+            assert process.wait(10) == 1  # boto3 alone would wait for minutes
+        finally:
+            process.kill()
+        assert "Traceback" not in process.stderr.read()
+    s3.relay.hangs = False
+    gate.unlink()
+    project.run()
+    assert len(project.rows()) == len(server.ledger) == 4

@@ -16,6 +16,7 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, 
 
 from tracemill.dataset.storage.base import Entry, Missing, StorageError
 from tracemill.dataset.storage.ranges import open_ranges
+from tracemill.dataset.storage.shutdown import unless_given_up
 from tracemill.errors import FatalError, UsageError
 
 if TYPE_CHECKING:
@@ -186,7 +187,7 @@ class S3Storage:
         reused = self._client is not None
         try:
             client = self._client = self._client or self._connect()
-            return request(client)
+            return unless_given_up(lambda: request(client), where)
         except ClientError as error:
             code = error.response.get("Error", {}).get("Code", "")
             if code in _CREDENTIALS | _FORBIDDEN:
