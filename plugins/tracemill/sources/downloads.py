@@ -10,6 +10,7 @@ from tempfile import NamedTemporaryFile
 from typing import IO, Any, BinaryIO
 
 import requests
+from tenacity import RetryCallState, retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from tracemill import home, scratch
 from tracemill.dataset.storage import StorageError
@@ -20,7 +21,6 @@ from tracemill.recipe.fields import without_secrets
 log = logging.getLogger(__name__)
 
 _BLOCK = 1 << 20
-_TRIES = 5
 
 
 def web_blocks(url: str) -> Iterable[bytes]:
@@ -82,13 +82,16 @@ def download_to_file(name: str, blocks: Callable[[], Iterable[bytes]]) -> IO[byt
     return file
 
 
+def _warn(attempt: RetryCallState) -> None:
+    log.warning("%s Trying again.", attempt.outcome and attempt.outcome.exception())
+
+
+@retry(
+    retry=retry_if_exception(lambda error: isinstance(error, TracemillError) and not isinstance(error, UsageError)),
+    wait=wait_exponential(0.5),
+    stop=stop_after_attempt(5),
+    before_sleep=_warn,
+    reraise=True,
+)
 def retrying(action: Callable[[], Any]) -> Any:
-    for attempt in range(1, _TRIES):
-        try:
-            return action()
-        except UsageError:
-            raise
-        except TracemillError as error:
-            log.warning("%s Trying again.", error)
-            time.sleep(0.25 * 2**attempt)
     return action()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import logging
 import re
-import time
 import uuid
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from boto3.exceptions import Boto3Error
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from tracemill.dataset.storage.base import Entry, Missing, StorageError
 from tracemill.dataset.storage.ranges import open_ranges
@@ -40,7 +40,6 @@ _RIGHTS = (
 _LOGIN = re.compile(r"(?<=Invalid endpoint: ).*@", re.S)
 _SINGLE_PUT_BYTES = 1 << 30
 _WRITE_ID = "tracemill-write"
-_COLLISION_PAUSES = (0.1, 0.2, 0.5, 1, 2)
 
 
 class _Conflict(Exception):
@@ -171,13 +170,14 @@ class S3Storage:
             return False
         return True
 
+    @retry(
+        retry=retry_if_exception_type(_Collision),
+        wait=wait_exponential(0.1, 2),
+        stop=stop_after_attempt(6),
+        reraise=True,
+    )
     def _despite_collisions(self, key: str, write: Callable[[S3Client], None]) -> None:
-        for pause in _COLLISION_PAUSES:
-            try:
-                return self._call(key, write)
-            except _Collision:
-                time.sleep(pause)
-        return self._call(key, write)
+        self._call(key, write)
 
     def _at(self, key: str) -> dict[str, Any]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}

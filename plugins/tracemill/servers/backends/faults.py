@@ -1,11 +1,11 @@
 """The ways in which a request goes wrong, by what can be done about each."""
 
-import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import msgspec
+from tenacity import retry, retry_if_exception, stop_after_attempt, wait_exponential
 
 from tracemill.errors import FatalError
 
@@ -40,15 +40,13 @@ class Refused(Exception):
         return int(found[1]) if found else None
 
 
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, Fault) and not isinstance(error, Absent | NeverConnected)
+
+
+@retry(retry=retry_if_exception(_may_pass), wait=wait_exponential(0.05), stop=stop_after_attempt(8), reraise=True)
 async def patiently(call: Callable[[], Awaitable[T]]) -> T:
     """Repeat a small request through passing faults."""
-    for attempt in range(7):
-        try:
-            return await call()
-        except (Absent, NeverConnected):
-            raise
-        except Fault:
-            await asyncio.sleep(0.05 * 2**attempt)
     return await call()
 
 
