@@ -144,7 +144,7 @@ def test_an_open_quote_in_a_csv_costs_one_row(select_file):
         ("p.csv", "q,a\n1,2\n", r"no prompt column among \(q, a\)\. Set the source's `prompt_column`"),
         ("p.csv", "prompt,Prompt\n1,2\n", "two columns are called prompt"),
         ("p.json", '[{"prompt": "a"}, {"prompt": ', "row 2 is not valid JSON"),
-        ("p.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged or cut short"),
+        ("p.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "damaged or cut short"),
         ("p.parquet", parquet()[:-20], "damaged or cut short"),
         ("p.csv", b"PK\x03\x04", "spreadsheet"),
         ("p.txt", "Привет, как дела?".encode("cp1251"), "set the source's `encoding`"),
