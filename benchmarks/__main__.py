@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks import real, scale, scheduler, slots
+from benchmarks import real, scale, scheduler, slots, waste
 from benchmarks.harness import Figure
 from benchmarks.load import build_model
 from tracemill import home
@@ -18,6 +18,8 @@ BENCHMARKS: dict[str, Callable[[Path], Iterator[Figure]]] = {
     "long-first": slots.long_first,
     "no-load-endpoint": slots.no_load_endpoint,
     "unequal-servers": slots.unequal_servers,
+    "many-slots": slots.many_slots,
+    "kept-tokens": waste.kept_tokens,
     "many-prompts": scale.many_prompts,
     "long-replies": scale.long_replies,
     "large-source": scale.large_source,

@@ -45,6 +45,10 @@ class Timeline:
         used = (self.ends.clip(since, until) - self.starts.clip(since, until)).sum()
         return float(used / (self._slots * (until - since)))
 
+    @property
+    def slot_seconds(self) -> float:
+        return float((self.ends - self.starts).sum())
+
     def ramped_up(self) -> float:
         """When as many requests had begun as there are slots."""
         return float(np.sort(self.starts)[self._slots - 1])
@@ -59,6 +63,12 @@ class Server:
     def timeline(self) -> Timeline:
         return Timeline(requests.get(f"{self.url}/timeline", timeout=60).json(), self.slots)
 
+    def finished_tokens(self) -> int:
+        return int(requests.get(f"{self.url}/finished", timeout=60).json())
+
+    def crash(self) -> None:
+        requests.get(f"{self.url}/crash", timeout=60)
+
 
 @contextmanager
 def simulated(model: Path, slots: int, speed: float = SPEED, lacks: Sequence[str] = ()) -> Iterator[Server]:
@@ -71,17 +81,30 @@ def simulated(model: Path, slots: int, speed: float = SPEED, lacks: Sequence[str
             process.kill()
 
 
+@dataclass(frozen=True)
+class Command:
+    """A client. Starting it again resumes it."""
+
+    words: Sequence[object]
+    folder: Path
+    env: Mapping[str, str] | None = None
+
+    def start(self, core: int) -> subprocess.Popen[bytes]:
+        cores = sorted(os.sched_getaffinity(0))
+        pinned = ["taskset", "-c", str(cores[core % len(cores)]), *map(str, self.words)]
+        with (self.folder / "client.log").open("w") as log:
+            return subprocess.Popen(
+                pinned, cwd=self.folder, env={**os.environ, **(self.env or {})}, stdout=log, stderr=log
+            )
+
+
 def run_client(
     command: Sequence[object], folder: Path, env: Mapping[str, str] | None = None, core: int = 0, status: int = 0
 ) -> Usage:
     """Run a command to its end, on one core."""
-    cores = sorted(os.sched_getaffinity(0))
-    pinned = ["taskset", "-c", str(cores[core % len(cores)]), *map(str, command)]
-    log, began = folder / "client.log", time.monotonic()
-    with log.open("w") as output:
-        process = subprocess.Popen(pinned, cwd=folder, env={**os.environ, **(env or {})}, stdout=output, stderr=output)
-        _, ended, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(ended)
+    began, process = time.monotonic(), Command(command, folder, env).start(core)
+    _, ended, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(ended)
     if process.returncode != status:
-        raise RuntimeError(f"{' '.join(pinned)} ended with {process.returncode}:\n{log.read_text()[-3000:]}")
+        raise RuntimeError(f"{command} ended with {process.returncode}:\n{(folder / 'client.log').read_text()[-3000:]}")
     return Usage(time.monotonic() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e9)

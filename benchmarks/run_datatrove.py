@@ -15,13 +15,15 @@ async def rollout(document: Document, generate: Any) -> Any:
     return await generate({"messages": [{"role": "user", "content": document.text}], "max_tokens": 16384})
 
 
-def main(prompts: str, model: str, url: str, concurrency: str) -> None:
+def main(prompts: str, model: str, url: str, concurrency: str, checkpoints: str | None = None) -> None:
     rows = map(json.loads, Path(prompts).read_text().splitlines())
     documents = [Document(row["conversations"][0]["content"], row["id"]) for row in rows]
     config = InferenceConfig(
         server_type="endpoint", endpoint_url=url, model_name_or_path=model, max_concurrent_generations=int(concurrency)
     )
-    runner = InferenceRunner(rollout, config, JsonlWriter("out", compression=None))
+    names = {"output_filename": "${rank}_${chunk_index}.jsonl"} if checkpoints else {}
+    writer = JsonlWriter("out", compression=None, **names)
+    runner = InferenceRunner(rollout, config, writer, checkpoints_local_dir=checkpoints)
     LocalPipelineExecutor([documents, runner], logging_dir="logs").run()
 
 

@@ -1,83 +1,100 @@
 """A simulated inference server: slots of one fixed speed, and a first-come queue. Run it as a module.
 
-A prompt says `#N#` to get a reply of N tokens. Each request is booked on the slot that is free first, so the
-slots' busy time is exact however late this process wakes. /timeline returns those bookings.
+A prompt says `#N#` to get a reply of N tokens, and `#0#` for one that loops. Streams are cumulative, as SGLang's are by
+default, and a reply can be continued from its ids. A slot passes to the next request at the moment when it should be
+free, so the slots' busy time is exact however late this process wakes. /timeline returns those times, /finished the
+tokens of the sound replies so far, and /crash breaks every request's connection.
 """
 
 import asyncio
-import heapq
 import json
-import random
 import re
+import resource
 import socket
 import sys
 import time
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 from aiohttp import web
 from tokenizers import Tokenizer
 
-_CORPUS = 2_000_000
+from benchmarks.replies import LOOP_TOKENS, Replies
+
 _UNASKED = 16  # tokens for a prompt that states no length, such as preflight's. These book no slot.
 
 
-class Replies:
-    """Stretches of one long text of Zipf-distributed words, cut from bytes that are encoded once."""
+class Slots:
+    def __init__(self, count: int) -> None:
+        self._free = count
+        self._queue: deque[asyncio.Future[float]] = deque()
+        self.timeline: list[tuple[float, float]] = []
+        self.held = 0
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        words = sorted(
-            (id_, word[1:]) for word, id_ in tokenizer.get_vocab().items() if re.fullmatch("Ġ[A-Za-z]+", word)
-        )
-        weights = 1 / np.arange(1, len(words) + 1)
-        drawn = np.random.default_rng(0).choice(len(words), _CORPUS, p=weights / weights.sum())
-        self._ids = self._joined([f"{id_}," for id_, _ in words], drawn)
-        self._text = self._joined([f" {word}" for _, word in words], drawn)
-        self._close, self.stop = tokenizer.encode("</think><|im_end|>").ids
+    @asynccontextmanager
+    async def booked(self, seconds: float) -> AsyncIterator[float]:
+        """Yields when the slot was taken. Leaving early frees it early."""
+        start, self.held = time.time(), self.held + 1
+        try:
+            if self._free:
+                self._free -= 1
+            else:
+                self._queue.append(turn := asyncio.get_running_loop().create_future())
+                try:
+                    start = max(start, await turn)
+                except asyncio.CancelledError:
+                    if not turn.cancelled():
+                        self._pass_on(turn.result())
+                    raise
+            try:
+                yield start
+            finally:
+                self.timeline.append((start, end := min(start + seconds, time.time())))
+                self._pass_on(end)
+        finally:
+            self.held -= 1
 
-    @staticmethod
-    def _joined(pieces: list[str], drawn: Any) -> tuple[bytes, Any]:
-        ends = np.cumsum(np.array([len(piece) for piece in pieces])[drawn])
-        return "".join(map(pieces.__getitem__, drawn.tolist())).encode(), ends
-
-    def of(self, length: int) -> tuple[msgspec.Raw, msgspec.Raw]:
-        """The ids and the text, as JSON. Four fifths are thought."""
-        start = random.randrange(_CORPUS - length)
-        edges = [start, start + (length - 2) * 4 // 5, start + length - 2]
-
-        def halves(data: bytes, ends: Any) -> tuple[bytes, bytes]:
-            first, middle, last = ends[edges].tolist()
-            return data[first:middle], data[middle:last]
-
-        thought, answer = halves(*self._ids)
-        ids = b"[%s%d,%s%d]" % (thought, self._close, answer, self.stop)
-        return msgspec.Raw(ids), msgspec.Raw(b'"%s</think>%s"' % halves(*self._text))
+    def _pass_on(self, since: float) -> None:
+        while self._queue:
+            if not (turn := self._queue.popleft()).done():
+                return turn.set_result(since)
+        self._free += 1
+        return None
 
 
 class Simulator:
     def __init__(self, model: str, slots: int, speed: float, lacks: list[str]) -> None:
-        self._model, self._slots, self._speed, self._lacks = model, slots, speed, lacks
+        self._model, self._count, self._speed, self._lacks = model, slots, speed, lacks
         self._tokenizer = Tokenizer.from_file(str(Path(model, "tokenizer.json")))
         self._replies, self._mark = Replies(self._tokenizer), self._tokenizer.token_to_id("Ġ#")
-        self._free_at, self._held, self._started = [0.0] * slots, 0, time.time()
-        self._timeline: list[tuple[float, float]] = []
+        self._opening = self._tokenizer.encode("<think>\n").ids
+        self._slots, self._started, self._finished = Slots(slots), time.time(), 0
+        self._open: dict[int, web.BaseRequest] = {}
 
-    async def handle(self, request: web.BaseRequest) -> web.Response:
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         body = msgspec.json.decode(await request.read() or b"{}")
-        if request.path == "/generate":
-            answer = await self._generate(body)
-        elif request.path == "/v1/chat/completions":
-            answer = await self._chat(body)
-        elif request.path in self._lacks or (answer := self._about(request.path, body)) is None:
-            return web.Response(status=404)
-        return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
+        if request.path in ("/generate", "/v1/chat/completions"):
+            self._open[id(request)] = request
+            try:
+                return await (self._generate(request, body) if request.path == "/generate" else self._chat(body))
+            finally:
+                del self._open[id(request)]
+        if request.path == "/crash":
+            self._started = time.time()
+            for transport in filter(None, [each.transport for each in self._open.values()]):
+                transport.abort()
+            return _json({})
+        answer = None if request.path in self._lacks else self._about(request.path, body)
+        return web.Response(status=404) if answer is None else _json(answer)
 
     def _about(self, path: str, body: dict[str, Any]) -> Any:
-        running = min(self._held, self._slots)
-        load = {"num_running_reqs": running, "num_waiting_reqs": self._held - running}
-        load |= {"max_running_requests": self._slots, "num_used_tokens": time.time_ns()}
+        running = min(self._slots.held, self._count)
+        load = {"num_running_reqs": running, "num_waiting_reqs": self._slots.held - running}
+        load |= {"max_running_requests": self._count, "num_used_tokens": time.time_ns()}
         if path == "/tokenize" and "prompt" in body:
             return {"tokens": self._tokenizer.encode(body["prompt"], add_special_tokens=False).ids}
         return {
@@ -86,50 +103,91 @@ class Simulator:
             "/v1/models": {"data": [{"id": self._model, "max_model_len": 32768}]},
             "/model_info": {"model_path": self._model},
             "/v1/loads": {"process_start_time": self._started, "loads": [load]},
-            "/timeline": self._timeline,
+            "/timeline": self._slots.timeline,
+            "/finished": self._finished,
         }.get(path)
 
-    async def _serve(self, prompt: str) -> int:
-        if not (asked := re.search(r"#(\d+)#", prompt)):
-            return _UNASKED
-        now = time.time()
-        start = max(now, self._free_at[0])
-        end = start + int(asked[1]) / self._speed
-        heapq.heapreplace(self._free_at, end)
-        self._timeline.append((start, end))
-        self._held += 1
-        await asyncio.sleep(end - now)
-        self._held -= 1
-        return int(asked[1])
+    @asynccontextmanager
+    async def _serving(self, asked: int | None, tokens: int) -> AsyncIterator[float]:
+        if asked is None:
+            yield time.time()
+            return
+        async with self._slots.booked(tokens / self._speed) as start:
+            yield start
+        self._finished += asked * (asked != LOOP_TOKENS)
 
-    async def _generate(self, body: dict[str, Any]) -> dict[str, Any]:
-        prompt, most = body["input_ids"], body["sampling_params"]["max_new_tokens"]
-        if most == 0:
-            return {"meta_info": {"input_token_logprobs": [[-1.0, id_, None] for id_ in prompt]}}
-        at = prompt.index(self._mark) if self._mark in prompt else 0
-        length = await self._serve(self._tokenizer.decode(prompt[at : at + 8]))
-        ids, text = self._replies.of(length)
-        finish = {"type": "stop", "matched": self._replies.stop}
-        meta: dict[str, Any] = {"finish_reason": finish, "prompt_tokens": len(prompt), "completion_tokens": length}
-        if body.get("return_logprob"):
-            meta["output_token_logprobs"] = [[-1.0, id_, None] for id_ in json.loads(bytes(ids))]
-        return {"text": text, "output_ids": ids, "meta_info": meta}
+    async def _generate(self, request: web.BaseRequest, body: dict[str, Any]) -> web.StreamResponse:
+        prompt, sampling = body["input_ids"], body["sampling_params"]
+        if sampling["max_new_tokens"] == 0:
+            return _json({"meta_info": {"input_token_logprobs": [[-1.0, id_, None] for id_ in prompt]}})
+        at = prompt.index(self._mark) if self._mark in prompt[:20] else 0
+        asked = _length_asked(self._tokenizer.decode(prompt[at : at + 8]))
+        begins = prompt.index(self._opening[0]) + len(self._opening) if asked else len(prompt)
+        seed, given, length = str(prompt[:begins]).encode(), len(prompt) - begins, asked or _UNASKED
+        tokens = min(length - given, sampling["max_new_tokens"])
 
-    async def _chat(self, body: dict[str, Any]) -> dict[str, Any]:
+        def answer(made: int) -> bytes:
+            ids, text = self._replies.part(seed, length, given, given + made)
+            ending = {"type": "stop", "matched": self._replies.stop} if given + made == length else {"type": "length"}
+            meta: dict[str, Any] = {"finish_reason": ending if made == tokens else None, "prompt_tokens": len(prompt)}
+            meta |= {"completion_tokens": made}
+            if body.get("return_logprob"):
+                meta["output_token_logprobs"] = [[-1.0, id_, None] for id_ in json.loads(bytes(ids))]
+            return msgspec.json.encode({"text": text, "output_ids": ids, "meta_info": meta})
+
+        if not body.get("stream"):
+            async with self._serving(asked, tokens) as start:
+                await _until(start + tokens / self._speed)
+            return web.Response(body=answer(tokens), content_type="application/json")
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        with suppress(ConnectionError):
+            await stream.prepare(request)
+            async with self._serving(asked, tokens) as start:
+                for made in range(1, tokens, sampling.get("stream_interval", 1)):
+                    await _until(start + made / self._speed)
+                    if made == 1 or time.time() < start + tokens / self._speed:  # SGLang too skips what is overtaken
+                        await stream.write(b"data: %s\n\n" % answer(made))
+                await _until(start + tokens / self._speed)
+            await stream.write_eof(b"data: %s\n\ndata: [DONE]\n\n" % answer(tokens))
+        return stream
+
+    async def _chat(self, body: dict[str, Any]) -> web.Response:
         question = body["messages"][-1]["content"]
-        length = await self._serve(question)
-        ids, text = self._replies.of(length)
+        length = (asked := _length_asked(question)) or _UNASKED
+        tokens = min(length, body.get("max_tokens") or body.get("max_completion_tokens") or length)
+        async with self._serving(asked, tokens) as start:
+            await _until(start + tokens / self._speed)
+        ids, text = self._replies.part(question.encode(), length, 0, tokens)
         prompt = self._tokenizer.encode(question).ids
-        choice = {"message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": length, "total_tokens": len(prompt) + length}
+        choice = {
+            "message": {"role": "assistant", "content": text},
+            "finish_reason": "stop" if tokens == length else "length",
+        }
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": tokens, "total_tokens": len(prompt) + tokens}
         if body.get("return_token_ids"):
-            return {"choices": [choice | {"token_ids": ids}], "usage": usage, "prompt_token_ids": prompt}
-        return {"choices": [choice], "usage": usage}
+            return _json({"choices": [choice | {"token_ids": ids}], "usage": usage, "prompt_token_ids": prompt})
+        return _json({"choices": [choice], "usage": usage})
+
+
+def _length_asked(prompt: str) -> int | None:
+    return int(asked[1]) or LOOP_TOKENS if (asked := re.search(r"#(\d+)#", prompt)) else None
+
+
+async def _until(moment: float) -> None:
+    if (seconds := moment - time.time()) > 0:
+        await asyncio.sleep(seconds)
+
+
+def _json(answer: Any) -> web.Response:
+    return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
 
 
 async def main(model: str, slots: str, speed: str, *lacks: str) -> None:
     """Prints its port, and serves until it is ended."""
-    server = web.Server(Simulator(model, int(slots), float(speed), list(lacks)).handle, access_log=None)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    server = web.Server(
+        Simulator(model, int(slots), float(speed), list(lacks)).handle, access_log=None, handler_cancellation=True
+    )
     listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
     async with await asyncio.get_running_loop().create_server(server, sock=listener, backlog=4096) as serving:
         print(listener.getsockname()[1], flush=True)

@@ -11,6 +11,7 @@ from tests.support.scripted import load_tokenizer
 from tracemill.errors import FatalError
 from tracemill.model.tokenizer import AWKWARD_TEXTS
 from tracemill.servers.backends import connect
+from tracemill.servers.backends.base import Ask
 from tracemill.servers.backends.faults import Absent, Fault, Refused
 
 pytestmark = pytest.mark.xdist_group("sglang")
@@ -37,7 +38,7 @@ def target(request, smol_folder, serve):
         return asyncio.run(with_client())
 
     def generate(client, rid=None, **sampling):
-        return client.generate(prompt, {"temperature": 0, **sampling}, rid or uuid.uuid4().hex, len(tokenizer))
+        return client.generate(Ask(prompt, {"temperature": 0, **sampling}, rid or uuid.uuid4().hex, len(tokenizer)))
 
     return SimpleNamespace(ask=ask, generate=generate, tokenizer=tokenizer, prompt=prompt, key=key)
 
@@ -143,7 +144,7 @@ def test_the_tool_parser_returns_known_calls_and_drops_others(target, parser, te
 def test_scoring_reproduces_a_replys_logprobs(target):
     async def scenario(client):
         sampling = {"temperature": 0.7, "max_new_tokens": 6}
-        reply = await client.generate(target.prompt, sampling, uuid.uuid4().hex, 49152, logprobs=True)
+        reply = await client.generate(Ask(target.prompt, sampling, uuid.uuid4().hex, 49152, logprobs=True))
         scored = await client.score(target.prompt, reply.output_ids.tolist(), uuid.uuid4().hex)
         assert scored == pytest.approx(reply.logprobs, abs=0.001)
 
@@ -153,3 +154,15 @@ def test_scoring_reproduces_a_replys_logprobs(target):
 def test_an_unknown_endpoint_is_told_from_a_fault(target):
     with pytest.raises(Absent):
         target.ask(lambda client: client.http.call("/no_such_endpoint", None, 5))
+
+
+def test_a_stream_gives_the_same_ids_in_pieces_of_the_interval(target):
+    async def scenario(client):
+        ask = Ask(target.prompt, {"temperature": 0, "max_new_tokens": 7}, uuid.uuid4().hex, 49152, logprobs=True)
+        pieces = [piece async for piece in client.stream(ask, 4)]
+        ids = [id_ for piece in pieces for id_ in piece.output_ids.tolist()]
+        return pieces, await client.score(target.prompt, ids, uuid.uuid4().hex)
+
+    pieces, scored = target.ask(scenario)
+    assert [(len(piece.output_ids), piece.finish_reason) for piece in pieces] == [(1, None), (4, None), (2, "length")]
+    assert [logprob for piece in pieces for logprob in piece.logprobs] == pytest.approx(scored, abs=0.01)

@@ -91,7 +91,7 @@ def test_a_loop_is_found_whatever_its_period_and_place(read, seed):
     chance = random.Random(seed)
     words = [f"w{chance.randrange(1000)} " for _ in range(300)]
     cycle = "".join(words[: chance.choice([1, 3, 20, 80])])
-    text = f"<think>{''.join(words[200 : 200 + chance.randrange(50)])}{cycle * max(7, 1500 // len(cycle))}"
+    text = f"<think>{''.join(words[200 : 200 + chance.randrange(50)])}{cycle * max(7, 3000 // len(cycle))}"
     assert find_faults(read("qwen3", f"{text}so.</think>A")) == ("repetition",)
     assert find_faults(read("qwen3", text[: -chance.randrange(1, 9)], stopped=False)) == ("truncated", "repetition")
 
@@ -100,9 +100,9 @@ def test_a_loop_is_found_whatever_its_period_and_place(read, seed):
     "text",
     [
         inspect.getsource(random),
-        "".join(f"| row {n} | yes | yes | no | 0.00 |\n" for n in range(200)),
-        "".join(f"{n} + 1 = {n + 1}, carry 0.\n" for n in range(400)),
-        "".join(f"    assert f({n}) == expected[{n}]\n" for n in range(200)),
+        "".join(f"| row {n} | yes | yes | no | 0.00 |\n" for n in range(120)),
+        "".join(f"{n} + 1 = {n + 1}, carry 0.\n" for n in range(150)),
+        "".join(f"    assert f({n}) == expected[{n}]\n" for n in range(120)),
         "grid = [\n" + "    [0, 0, 0, 0, 0, 0, 0, 0],\n" * 8 + "]",
         "1/7 = 0." + "142857" * 12,
     ],

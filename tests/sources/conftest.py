@@ -12,14 +12,14 @@ def select(project):
 
     def run(*sources):
         planned = project.set(sources=list(sources)).planned()
-        prompts = [p for key in planned.plan().selection for p in prompts_in(read_table(planned.storage, key))]
+        prompts = [p for key in planned.folder.plan().selection for p in prompts_in(read_table(planned.storage, key))]
         parts = [part for staged in planned.staged() for part in staged.rejected_parts]
         return SimpleNamespace(
             prompts=prompts,
             texts=[prompt.script.opening[-1].content for prompt in prompts],
             ids=[prompt.source_id for prompt in prompts],
             rejected=[row for part in parts for row in read_table(planned.storage, part).to_pylist()],
-            counts=list(planned.plan().sources.values()),
+            counts=list(planned.folder.plan().sources.values()),
             staged=planned.staged(),
         )
 

@@ -59,6 +59,9 @@ class Behaviour:
     logprobs: str | None = "original"  # or "scaled" by temperature, or "drifting" once preflight is over
     noise: float = 0  # added to the logprobs of a reply that is scored
     seconds_per_token: float = 0
+    incremental: bool = False  # a stream's events have only the new ids
+    timeout: float | None = None  # a router's, for a whole request
+    nan_at: int | None = None  # the next reply to get this far ends in NaN
     fails: str | None = None  # an endpoint that answers 500
     worker_starts: tuple = (0,)  # its HTTP workers answer in turn, each with its own start: this many seconds on
     hung: bool = False
@@ -91,8 +94,11 @@ class Scripted:
         self.ledger, self.requests, self.aborted, self.faults = [], [], [], Counter()
         self.asked_for = []  # each request's max_new_tokens, preflight's too
         self.running, self.most_running, self.crashes, self.preflights = {}, 0, 0, 0
-        self._rest, self._steps, self._random, self._runner = {}, 0, random.Random(0), None
+        self._steps, self._random, self._runner = 0, random.Random(0), None
         self._loads = 0
+        self.replies = []  # as the ledger, but whole however many requests each took
+        self.generated = self.bytes_sent = self.timeouts = 0  # not counting preflight
+        self.begun = {}  # by prompt: the reply that it is to get. Servers that share this can go on for each other.
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
@@ -243,40 +249,105 @@ class Scripted:
         aborted = self.running[rid] = asyncio.Event()
         self.most_running = max(self.most_running, len(self.running))
         try:
-            if "crash" in directives or ("crash-late" in directives and most > 1):
-                await asyncio.sleep(0.05)
-                self._crashing = self._loop.create_task(self._crash())
-                await asyncio.Event().wait()
-            until = time.monotonic() + (3 if "slow" in directives else b.delay * real * (most > 1))
-            until += most * (b.seconds_per_token + 0.01 * sampling.get("ignore_eos", False))
-            while not aborted.is_set() and (
-                time.monotonic() < until or b.hung or ("gated" in directives and self._gate_closed())
-            ):
-                await asyncio.sleep(0.005)
+            async with asyncio.timeout(b.timeout):
+                await self._wait_to_begin(directives, real, most, aborted)
+                return await self._reply(request, body, sampling, ids, text, directives, real, most, aborted)
+        except ConnectionError:
+            return web.Response()
+        except TimeoutError:
+            self.timeouts += 1
+            return self._fault(request, "reset" if body.get("stream") else "500", ids, [])
         finally:
             del self.running[rid]
 
+    async def _wait_to_begin(self, directives, real, most, aborted):
+        b = self.b
+        if "crash" in directives or ("crash-late" in directives and most > 1):
+            await asyncio.sleep(0.05)
+            self._crashing = self._loop.create_task(self._crash())
+            await asyncio.Event().wait()
+        until = time.monotonic() + (3 if "slow" in directives else b.delay * real * (most > 1))
+        while not aborted.is_set() and (
+            time.monotonic() < until or b.hung or ("gated" in directives and self._gate_closed())
+        ):
+            await asyncio.sleep(0.005)
+
+    def _recall(self, ids, text, directives):
+        """The whole reply that these ids are the prompt of, or a part of."""
+        for length in {len(prompt) for prompt in list(self.begun)}:
+            for known in self.begun.get(tuple(ids[:length]), ()) if length < len(ids) else ():
+                if len(ids) - length < len(known["output"]) and known["output"][: len(ids) - length] == ids[length:]:
+                    return known
+        known = {"prompt": ids, "output": self._compose(text, directives), "since": 0}
+        self.begun.setdefault(tuple(ids), []).append(known)
+        return known
+
+    async def _reply(self, request, body, sampling, ids, text, directives, real, most, aborted):
+        b = self.b
         fault = "abort" if aborted.is_set() else next(iter(directives & set(FAULTS)), None)
         if not fault and self._random.random() < b.fault_rate:
             fault = self._random.choice(FAULTS)
-        output = self._rest.pop(tuple(ids), None) if not fault else None
-        output = output or self._compose(text, directives)
+        known = self._recall(ids, text, directives)
+        given = len(ids) - len(known["prompt"])
+        output = known["output"][given:]
         finish = {"type": "stop", "matched": output[-1]}
-        if len(output) > most:
-            self._rest[(*ids, *output[:most])] = output[most:]
+        if len(output) >= most:  # SGLang looks at the length first
             output, finish = output[:most], {"type": "length", "length": most}
         if fault:
             return self._fault(request, fault, ids, output)
-        if real and most > 1:
-            self.ledger.append({"prompt": ids, "output": output})
-            if b.ledger_file:
-                with Path(b.ledger_file).open("a") as file:
-                    file.write(json.dumps(self.ledger[-1]) + "\n")
-        answer = self._answer(ids, output, finish)
-        if body.get("return_logprob") and b.logprobs:
-            scale = sampling["temperature"] if b.logprobs == "scaled" else 1
-            answer["meta_info"]["output_token_logprobs"] = logprobs(ids + output, len(ids), scale)
-        return web.json_response(answer)
+        if real and b.nan_at and given < b.nan_at <= given + len(output):
+            output, finish, b.nan_at = output[: b.nan_at - given], {"type": "stop", "matched": "NaN happened"}, None
+        each = b.seconds_per_token + 0.01 * sampling.get("ignore_eos", False)
+        if sampling.get("ignore_eos"):
+            output, finish = (output * most)[:most], {"type": "length", "length": most}
+        interval = 1 if b.flavor == "router" else sampling.get("stream_interval", 1)
+        stream, began, sent = None, time.monotonic(), 0
+        if body.get("stream"):
+            stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+            await stream.prepare(request)
+        for end in [*(range(1, len(output), interval) if stream is not None else ()), len(output)]:
+            made = sent
+            while made < end or b.hung:
+                if aborted.is_set():
+                    return await self._abort(request, stream, ids, output[:made])
+                now = made if b.hung else min(end, int((time.monotonic() - began) / each)) if each else end
+                self.generated, made = self.generated + (now - made) * real, now
+                if made < end or b.hung:
+                    await asyncio.sleep(0.005)
+            last = end == len(output)
+            if last and real and most > 1 and finish.get("matched") != "NaN happened":
+                self._note(known, given + end)
+            deltas = stream is not None and (b.incremental or b.flavor == "vllm")
+            answer = self._answer(ids, output[:end], finish if last else None, sent * deltas)
+            if body.get("return_logprob") and b.logprobs:
+                scale = sampling["temperature"] if b.logprobs == "scaled" else 1
+                answer["meta_info"]["output_token_logprobs"] = logprobs(
+                    ids + output[:end], len(ids) + sent * deltas, scale
+                )
+            data, sent = json.dumps(answer), end
+            self.bytes_sent += len(data) * real
+            if stream is None:
+                return web.Response(text=data, content_type="application/json")
+            await stream.write(f"data: {data}\n\n".encode() + b"data: [DONE]\n\n" * last)
+        return stream
+
+    async def _abort(self, request, stream, ids, output):
+        answer = self._answer(ids, output, {"type": "abort", "message": "Aborted"})
+        if stream is None:
+            return web.json_response(answer)
+        await stream.write(f"data: {json.dumps(answer)}\n\ndata: [DONE]\n\n".encode())
+        return stream
+
+    def _note(self, known, end):
+        """A request has ended. Its entry in the ledger includes what interrupted ones gave before it."""
+        prompt, output, since = known["prompt"], known["output"], known["since"]
+        known["since"] = end
+        self.ledger.append({"prompt": prompt + output[:since], "output": output[since:end]})
+        if end == len(output):
+            self.replies.append({"prompt": prompt, "output": output})
+        if self.b.ledger_file:
+            with Path(self.b.ledger_file).open("a") as file:
+                file.write(json.dumps(self.ledger[-1]) + "\n")
 
     def _compose(self, text, directives):
         reply = self.b.respond and self.b.respond(text)
@@ -296,12 +367,15 @@ class Scripted:
         )
         return self.tokenizer.encode(reply + end, add_special_tokens=False)
 
-    def _answer(self, ids, output, finish):
+    def _answer(self, ids, output, finish, sent=0):
         counts = {"prompt_tokens": len(ids), "completion_tokens": len(output)}
         if self.b.flavor == "vllm":
-            return {"choices": [{"token_ids": output, "finish_reason": finish["type"]}], "usage": counts}
+            return {
+                "choices": [{"token_ids": output[sent:], "finish_reason": finish and finish["type"]}],
+                "usage": counts,
+            }
         meta = {"finish_reason": finish, "weight_version": self.b.weight_version, **counts}
-        return {"text": "", "output_ids": ids[-5:] * (self.b.flavor == "old") + output, "meta_info": meta}
+        return {"text": "", "output_ids": ids[-5:] * (self.b.flavor == "old") + output[sent:], "meta_info": meta}
 
     def _fault(self, request, fault, ids, output):
         self.faults[fault] += 1

@@ -119,6 +119,10 @@ def _summary(manifest: Manifest) -> None:
     )
     if manifest.partial:
         say(f"This version is partial: {manifest.counts.pending:,} prompts are still to generate.", "yellow")
+    if manifest.length_bias:
+        say(manifest.length_bias, "yellow")
+    if manifest.spending:
+        say(f"Tokens paid for: {manifest.spending}")
     say(f"Replay proof: {manifest.replay}")
     if statistics.resampled:
         say(f"Resampled: {statistics.resampled:,}")

@@ -57,7 +57,7 @@ def run(
 
 
 def finish(recipe: RecipeFile) -> None:
-    """End the current run early: let its requests end, free the GPUs, and publish what is finished."""
+    """End the current run early: store the replies in flight, free the GPUs, and publish what is finished."""
     from tracemill.dataset.runs.closing import close_run
     from tracemill.dataset.runs.results import Outcome, Plan
     from tracemill.steps.pipeline import finish_early
@@ -156,7 +156,7 @@ def status(recipe: RecipeFile) -> None:
     if view.plan is None:
         say(f"{len(run.storage.list(run.folder.key('staged')))} of {len(run.recipe.sources)} sources are staged.")
         return
-    pace = f"; {view.tokens_per_second:,.0f} tokens/s" if view.tokens_per_second else ""
+    pace = f"; {view.tokens:,} tokens" + f", {view.tokens_per_second:,.0f} tokens/s" * bool(view.tokens_per_second)
     say(f"{line(view.overall)}; {sum(c.state == 'done' for c in view.chunks)} of {len(view.chunks)} chunks{pace}")
     for part in (*view.sources, *(chunk for chunk in view.chunks if chunk.state not in ("done", "waiting"))):
         say(f"  {part.label}: {line(part)}{f' ({part.state})' if part.state else ''}")

@@ -130,7 +130,7 @@ def rows_of(prompt: Prompt, sample: int, finished: Finished, rules: Rules) -> li
 
 
 def _standing(records: Sequence[Generation], rules: Rules, contested: list[str]) -> tuple[Generation | None, bool]:
-    """The record that counts for a key, and whether a higher cap or a longer context calls for continuing it."""
+    """The record that counts for a key, and whether what cut it short no longer would."""
     if not records:
         return None, False
     if len(records) == 1 and records[0].finish_reason == "stop" and not records[0].continues:
@@ -154,6 +154,8 @@ def _standing(records: Sequence[Generation], rules: Rules, contested: list[str])
         return setback, False
     cap = rules.sampling.cap(best.prompt_tokens)
     has_room = cap > best.cap or (cap > best.output_tokens and best.session in rules.outgrown)
+    if best.finish_reason == "loop":
+        return best, "repetition" not in rules.reasons(best.faults) and setback is None
     return best, best.finish_reason == "length" and has_room and setback is None
 
 
@@ -186,7 +188,7 @@ def _row(prompt: Prompt, turn: int, sample: int, record: Generation, earlier: Ve
         record=record.id,
         file=record.file,
         spans=(*(earlier.spans if earlier else ()), record.prompt_tokens, length),
-        finish_reason=record.finish_reason if record.output_tokens else "failed",
+        finish_reason=record.finish_reason.replace("loop", "length") if record.output_tokens else "failed",
         prompt_tokens=length - generated,
         output_tokens=generated,
         reasoning_tokens=record.reasoning_tokens + (earlier.reasoning_tokens if earlier else 0),

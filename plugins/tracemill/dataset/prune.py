@@ -173,7 +173,7 @@ def _unfinished(storage: Storage, tree: _Tree, runs: dict[str, list[str]]) -> li
 
 def _unused_generations(storage: Storage, tree: _Tree, versions: set[str], runs: set[str]) -> list[str]:
     """Whole chunks, so a chunk stays for as long as one of its records is used."""
-    used: set[str] = set()
+    used, all_complete = set[str](), True
     for version in versions:
         if (uses := documents.read(storage, uses_key(version), Uses)) is None:
             return []  # unknown, so everything may be
@@ -182,11 +182,15 @@ def _unused_generations(storage: Storage, tree: _Tree, versions: set[str], runs:
         finished = f"{RUNS}/{run}/outcome.json" in tree.entries
         if finished and (validation := RunFolder(storage, run).read("validation.json", Validation)):
             used.update(validation.journals)
+            all_complete &= not validation.total.pending
         elif plan := RunFolder(storage, run).read("plan.json", Plan):
             used.update(plan.journals)
+            all_complete = False
         else:
             return []
     unused = [key for key in tree.entries if key.startswith("work/damaged/")]
+    if all_complete:  # then what is left of unfinished replies is for prompts or settings that the recipe has dropped
+        unused += [key for key in tree.entries if key.startswith("work/unfinished/") and tree.quiet([key])]
     for folder, keys in tree.groups("work/journal/", 2).items():
         if folder.split("/")[0] not in runs and used.isdisjoint(keys):
             unused += keys

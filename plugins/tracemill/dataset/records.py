@@ -13,9 +13,9 @@ from tracemill.model.messages import Ids, Message, ParsedCalls, Tools
 
 FORMAT_VERSION = 1
 
-# failed: the server would not answer. The last two were never sent: the prompt fills max_total_tokens, or the chat
-# template can't show the conversation so far.
-FinishReason = Literal["stop", "length", "failed", "no_room", "unrenderable"]
+# loop: we cut it. failed: the server would not answer. The last two were never sent: the prompt fills
+# max_total_tokens, or the chat template can't show the conversation so far.
+FinishReason = Literal["stop", "length", "loop", "failed", "no_room", "unrenderable"]
 
 
 def seeded_order(hashes: NDArray[np.uint64], seed: object) -> NDArray[np.uint64]:
@@ -77,6 +77,8 @@ class Generation(msgspec.Struct, frozen=True, gc=False, array_like=True):
     reasoning_tokens: int = 0
     faults: tuple[str, ...] = ()
     checked_with: str = ""
+    earlier_sessions: tuple[str, ...] = ()  # that made some of its ids, before an interruption
+    lost_tokens: int = 0  # generated on the way to this reply, and in no record
     file: str = ""  # where it was read from; not stored
 
 
@@ -138,6 +140,8 @@ _GENERATION = {
     "reasoning_tokens": _INT,
     "faults": _TEXTS,
     "checked_with": _TEXT,
+    "earlier_sessions": _TEXTS,
+    "lost_tokens": _INT,
 }
 GENERATION_COLUMNS = list(_GENERATION)
 JOURNAL = _schema(
@@ -149,6 +153,9 @@ JOURNAL = _schema(
     parsed=_TEXT,
     logprobs=pa.list_(pa.float32()),
 )
+
+# A stretch of an unfinished reply. It follows the piece whose `link` is its `after`. One without ids voids its `link`.
+PIECES = _schema(**dict.fromkeys(("conversation", "key", "continues", "after", "link", "session"), _TEXT), ids=_INTS)
 
 _ROW = {
     **dict.fromkeys(("id", "conversation_id", "source", "source_id"), _TEXT),

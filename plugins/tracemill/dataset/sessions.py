@@ -53,6 +53,9 @@ class Session(msgspec.Struct, frozen=True):
     takes_seeds: bool = True
     tolerance: float = LEAST_TOLERANCE  # of the replay proof
     launch_args: str | None = None  # a digest of the recipe's, if tracemill launched the server
+    pace: float | None = None  # tokens a second for one request, in preflight
+    ignores_interval: bool = False  # it streams token by token, as behind a router
+    preflight_tokens: int = 0
 
     @property
     def can_replay(self) -> bool:

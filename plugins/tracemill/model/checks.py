@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tracemill.model.reading import Reading
-from tracemill.model.repetition import loops
+from tracemill.model.repetition import ends_in_a_cycle, loops
 
 # Raise this when a check's result changes, so that stored findings are worked out again.
-REVISION = 2
+REVISION = 3
 
 _NO_THINK = re.compile(r"/no_?think\b")  # Qwen3 and GLM answer this with an empty thought
 
@@ -73,7 +73,9 @@ CHECKS = {
         "the server's tool parser is missing or of another family. Check model.family",
     ),
     "repetition": Check(
-        lambda reply: loops(reply.output_ids, reply.stopped),
+        lambda reply: (
+            loops(reply.output_ids, reply.chat.decode) or (not reply.stopped and ends_in_a_cycle(reply.output_ids))
+        ),
         "the sampling is too greedy, or the weights are damaged. Check sampling and quantization",
         True,
     ),

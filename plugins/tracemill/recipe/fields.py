@@ -45,6 +45,12 @@ def _seconds(value: Any) -> Any:
     return value
 
 
+def _time_of_day(value: Any) -> str:
+    if not (match := re.fullmatch(r"([01]?\d|2[0-3]):([0-5]\d)", str(value).strip())):
+        raise ValueError(f'{value!r} is not a time of day; write hours and minutes in UTC, such as "06:00" or "18:30"')
+    return f"{match[1]:0>2}:{match[2]}"
+
+
 def _no_login(url: str) -> str:
     if "@" in urlsplit(url).netloc:
         raise ValueError("the URL holds a login; secrets come from the environment or a connection")
@@ -97,6 +103,7 @@ def _function(value: str, info: ValidationInfo) -> str:
 Function = Annotated[str, AfterValidator(_function)]
 Name = Annotated[str, AfterValidator(_name)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+TimeOfDay = Annotated[str, BeforeValidator(_time_of_day)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=1, strict=True)]
 Location = Annotated[str, AfterValidator(_absolute)]

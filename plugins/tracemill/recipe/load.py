@@ -30,7 +30,7 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
         for key, value in node.value:
-            if key.value == "where":
+            if key.value in ("where", "until"):
                 self._keep_as_typed(value)
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
@@ -39,7 +39,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
     def _keep_as_typed(self, filters: yaml.Node) -> None:
-        """To YAML, `no` is false, `007` is 7 and `2024-01-31` a date. In a filter they are the data's own words."""
+        """To YAML, `no` is false, `007` is 7, `18:30` is 1110 and `2024-01-31` a date. Here they mean what they say."""
         for node in _expanded(filters):
             kind = node.tag.rpartition(":")[2]
             converts = kind in ("bool", "int", "float") and self.yaml_constructors[node.tag]

@@ -18,6 +18,7 @@ from tracemill.recipe.fields import (
     Section,
     ServerUrl,
     Share,
+    TimeOfDay,
     is_url,
     without_secrets,
 )
@@ -137,13 +138,13 @@ MOST_PARALLEL_CHUNKS = 16  # as many tasks as Airflow runs for one DAG, by defau
 
 
 class Generate(Section):
-    chunk_size: Count = 1000
+    chunk_size: Count | None = None
     concurrency: Count | None = None
     parallel_chunks: Count | None = None
     retries: int = Field(default=3, ge=0)
     retry_delay: Seconds = 30
 
-    @field_validator("concurrency", "parallel_chunks", mode="before")
+    @field_validator("chunk_size", "concurrency", "parallel_chunks", mode="before")
     @classmethod
     def _auto(cls, value: Any) -> Any:
         return None if value == "auto" else value
@@ -187,6 +188,7 @@ class Validate(Section):
 class Budget(Section):
     time: Seconds | None = None
     tokens: Count | None = None
+    until: TimeOfDay | None = None
 
 
 class Retention(Section):

@@ -48,9 +48,23 @@ class Sessions:
             chat = await asyncio.to_thread(self._chat)
             tools = await asyncio.to_thread(self.run.prompts_with_tools)
             preflight = Preflight(backend, info, chat, recipe, partial(_judge, chat, recipe.validation), tools > 0)
-            checks = await HangWatch(backend, recipe.server.hang_timeout).unless_hung(preflight.run())
-            found = preflight.takes_seeds, preflight.tolerance, launch_digest(recipe.server.launch)
-            session = Session(uuid.uuid4().hex[:12], self.run.id, backend.url, datetime.now(UTC), info, checks, *found)
+            # Preflight's requests are small, so where a server tells no load, as behind a router, silence is a hang.
+            watch, received = HangWatch(backend, recipe.server.hang_timeout), backend.tokens_received
+            checks = await watch.unless_hung(preflight.run(), owed_tokens=load is None)
+            session = Session(
+                id=uuid.uuid4().hex[:12],
+                run=self.run.id,
+                url=backend.url,
+                started=datetime.now(UTC),
+                server=info,
+                preflight=checks,
+                takes_seeds=preflight.takes_seeds,
+                tolerance=preflight.tolerance,
+                launch_args=launch_digest(recipe.server.launch),
+                pace=preflight.pieces.pace,
+                ignores_interval=preflight.pieces.bounded,
+                preflight_tokens=backend.tokens_received - received,
+            )
             ref = RunRef(uri=recipe.uri, connection=recipe.output.connection, run=self.run.id)
             await asyncio.to_thread(store_session, self.run, name, session, ref)
             if failure := _failure(session):

@@ -3,18 +3,22 @@
 import logging
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tracemill.dataset.hold import in_this_process
 from tracemill.dataset.runs.closing import close_run
 from tracemill.dataset.runs.progress import SHARE_SECONDS, all_progress
 from tracemill.dataset.runs.results import Outcome
-from tracemill.errors import Stopped
+from tracemill.dataset.storage import StorageError
+from tracemill.errors import FatalError, Stopped, TracemillError
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.schema import MOST_PARALLEL_CHUNKS
+from tracemill.servers.dispatch.pool import NoServer
 from tracemill.steps.finish import finish
 from tracemill.steps.generate import generate
+from tracemill.steps.generate.breaker import Tripped
 from tracemill.steps.plan import plan
 from tracemill.steps.prepare import new_run_id, prepare
 from tracemill.steps.publish import publish
@@ -24,6 +28,8 @@ from tracemill.steps.stage import stage
 from tracemill.steps.validate import validate
 
 log = logging.getLogger(__name__)
+
+_FAILS_EVERY_CHUNK = (NoServer, StorageError, Tripped)
 
 
 def run_recipe(
@@ -46,10 +52,10 @@ def run_recipe(
 def finish_early(run: Run) -> Outcome:
     """End a run that another process has, or had, in hand. That process may publish too, to the same effect."""
     close_run(run.folder, "`tracemill finish` was called")
-    log.info("Run %s admits no more work. Waiting for the requests in flight to end.", run.id)
+    log.info("Run %s is told to end. Waiting for its chunks to store the replies in flight.", run.id)
     time.sleep(SHARE_SECONDS + 1)  # a chunk that has just begun has yet to show itself
     while any(progress.live for progress in all_progress(run.folder)):
-        time.sleep(1)
+        time.sleep(0.25)
     stop_server(run.recipe.uri)
     return conclude(run)
 
@@ -59,14 +65,25 @@ def conclude(run: Run) -> Outcome:
 
 
 def _generate_all(run: Run, chunks: int) -> None:
-    """Chunks are loaded one ahead, so that one is always ready, even if storage goes away."""
-    stop = run.stop
+    """Chunks are loaded one ahead, so that one is always ready, even if storage goes away.
+
+    A failed chunk doesn't stop the others, unless its cause would fail them too.
+    """
+    failures: dict[int, TracemillError] = {}
 
     def work(index: int, next_may_load: threading.Event) -> None:
         try:
             perform(generate, run, index, next_may_load)
+        except Stopped:
+            pass  # another chunk has the cause
+        except TracemillError as error:
+            failures[index] = error
+            if isinstance(error, _FAILS_EVERY_CHUNK):
+                run.stop.set()  # before this thread takes the next chunk
+            elif index + 1 < chunks:
+                log.warning("Chunk %s has failed, and the others go on. %s", index + 1, str(error).partition("\n")[0])
         except BaseException:
-            stop.set()  # before this thread takes the next chunk
+            run.stop.set()
             raise
         finally:
             next_may_load.set()
@@ -79,8 +96,21 @@ def _generate_all(run: Run, chunks: int) -> None:
                 futures.append(pool.submit(work, index, next_may_load := threading.Event()))
                 next_may_load.wait()
             for future in as_completed(futures):
-                if not isinstance(future.exception(), Stopped):  # else another chunk has the cause
-                    future.result()
+                future.result()
         except BaseException:
-            stop.set()
+            run.stop.set()
             raise
+    if failures:
+        raise _all_of(failures, chunks)
+
+
+def _all_of(failures: dict[int, TracemillError], chunks: int) -> TracemillError:
+    errors = [error for _, error in sorted(failures.items())]
+    if chunks == 1 or all(isinstance(error, _FAILS_EVERY_CHUNK) for error in errors):
+        return errors[0]
+    numbers = defaultdict(list)
+    for index, error in sorted(failures.items()):
+        numbers[str(error)].append(str(index + 1))
+    lines = [f"Chunk{'s' * (len(each) > 1)} {', '.join(each)}: {cause}" for cause, each in numbers.items()]
+    kind = FatalError if any(isinstance(error, FatalError) for error in errors) else TracemillError
+    return kind("\n".join([f"{len(errors)} of {chunks} chunks failed. Run again to generate what they left.", *lines]))

@@ -1,6 +1,7 @@
 """Exchanges captured from real SGLang, its router and vLLM."""
 
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -8,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracemill.errors import FatalError
-from tracemill.servers.backends.faults import Busy, Fault, Refused, error_for
-from tracemill.servers.backends.sglang import sglang_reply
+from tracemill.servers.backends.base import decoded
+from tracemill.servers.backends.faults import Busy, Corrupt, Fault, Refused, error_for
+from tracemill.servers.backends.sglang import SglangStream, sglang_reply
 from tracemill.servers.backends.vllm import vllm_reply
 
 VOCABULARY = 49152
@@ -107,3 +109,47 @@ def test_a_mangled_reply_is_a_fault_and_never_other_ids(field, junk):
         assert interpret(exchange).output_ids.tolist() == PARIS
     except Fault:
         assert answer != capture("1.0.1/generate_stop_eos")["response"]
+
+
+def pieces_of(exchange):
+    stream = SglangStream(exchange["request"]["input_ids"], VOCABULARY)
+    return [stream.read(decoded(event[5:].encode())) for event in exchange["events"] if "[DONE]" not in event]
+
+
+@pytest.mark.parametrize(("name", "events"), [("sglang-1.0.1", 4), ("router-0.3.2", 10), ("smg-1.13.0", 10)])
+def test_every_stream_gives_the_same_ids_and_logprobs(name, events):
+    streams = capture(f"stream-{name}")
+    pieces = pieces_of(streams["interval_4_logprobs"])
+    assert [id_ for piece in pieces for id_ in piece.output_ids] == [2068, 1042, 260, 2028, 282, 216, 34, 284, 216, 35]
+    assert [len(piece.logprobs) for piece in pieces] == [len(piece.output_ids) for piece in pieces]
+    assert [piece.finish_reason for piece in pieces] == [None] * (events - 1) + ["length"]
+    with pytest.raises(Refused) as refusal:
+        pieces_of(streams["too_long"])
+    assert refusal.value.context_limit() == 2048
+
+
+def test_a_stream_that_was_aborted_is_a_fault():
+    with pytest.raises(Fault, match="aborted"):
+        pieces_of(capture("stream-sglang-1.0.1")["abort_mid_stream"])
+
+
+def event(ids, total, finish=None):
+    return {"output_ids": ids, "meta_info": {"finish_reason": finish, "completion_tokens": total, "prompt_tokens": 1}}
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=12), st.sets(st.integers(1, 11)), st.booleans(), st.booleans())
+def test_any_cut_into_events_gives_the_same_reply(ids, cuts, deltas, runs_ahead):
+    stream, ends = SglangStream([9], VOCABULARY), [*sorted(cut for cut in cuts if cut < len(ids)), len(ids)]
+    got = []
+    for start, end in pairwise([0, *ends]):
+        sent = ids[start:end] if deltas else ids[: end + runs_ahead]
+        got += stream.read(event(sent, end, {"type": "length"} if end == len(ids) else None)).output_ids.tolist()
+    assert got == ids
+
+
+@pytest.mark.parametrize("second", [event([5, 7, 8], 3), event([8], 4), event([5, 6, VOCABULARY], 3)])
+def test_a_stream_that_contradicts_itself_is_corrupt(second):
+    stream = SglangStream([9], VOCABULARY)
+    stream.read(event([5, 6], 2))
+    with pytest.raises(Corrupt):
+        stream.read(second)

@@ -27,7 +27,7 @@ def test_it_keeps_a_short_queue_behind_what_the_server_can_run():
     assert settle(subject, steps=1, fits=100) == 125
     assert settle(subject, fits=100, cache_use=0.99) == 100
     assert settle(subject, fits=300) == 375
-    assert settle(subject, fits=4096) == 640
+    assert settle(subject, fits=4096) == 5120
 
 
 def test_a_lull_does_not_shrink_it_and_another_clients_queue_does_not_close_it():
@@ -56,7 +56,7 @@ def test_the_recipes_concurrency_is_never_changed():
     assert settle(subject, fits=2) == 7
 
 
-@pytest.mark.parametrize(("slots", "least", "most"), [(32, 160, 240), (300, 300, 540), (512, 512, 640)])
+@pytest.mark.parametrize(("slots", "least", "most"), [(32, 160, 240), (300, 300, 540), (512, 512, 810)])
 def test_without_a_load_endpoint_it_grows_while_that_pays(monkeypatch, slots, least, most):
     clock = SimpleNamespace(now=time.time())
     monkeypatch.setattr(window, "time", SimpleNamespace(time=lambda: clock.now))

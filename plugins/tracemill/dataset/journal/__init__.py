@@ -2,6 +2,8 @@
 
 work/journal/<run>/<chunk>/<attempt>/<n>.seg     what an attempt wrote in a few seconds
 work/journal/<run>/<chunk>/<sha256>.parquet      segments, compacted
+
+`unfinished` keeps the replies that have no record yet.
 """
 
 from tracemill.dataset.journal.files import compact, folder, of_other_runs, read_generations, read_traces

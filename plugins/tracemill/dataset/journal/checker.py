@@ -41,9 +41,11 @@ class Checker:
         """The trace with its findings filled in. Raises if a custom check does."""
         found: tuple[str, ...] = ("request_failed",)
         reasoning_tokens = 0
-        if trace.generation.finish_reason in ("stop", "length"):
+        if trace.generation.finish_reason in ("stop", "length", "loop"):
             reply = read_reply(self._chat(), trace)
             found, reasoning_tokens = find_faults(reply), reply.parts.reasoning_tokens
+            if trace.generation.finish_reason == "loop":  # we ended it, and no limit did
+                found = tuple(fault for fault in found if fault != "truncated")
             if self._custom and reply.stopped:
                 found += self._custom_faults(trace, reply.asked, reply.message())
         generation = msgspec.structs.replace(

@@ -5,7 +5,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -16,9 +15,9 @@ import pyarrow as pa
 from tracemill.dataset.records import FORMAT_VERSION, GENERATION_COLUMNS, JOURNAL, Generation, Trace
 from tracemill.dataset.storage import Missing, Storage
 from tracemill.dataset.storage.documents import require_known_format
-from tracemill.dataset.storage.tables import from_parquet, id_lists, read_table, to_parquet, values
+from tracemill.dataset.storage.tables import from_parquet, id_lists, ids_in, read_table, to_parquet, values
 from tracemill.errors import FatalError, TracemillError
-from tracemill.model.messages import Ids, Message, ParsedCalls, Tools
+from tracemill.model.messages import Message, ParsedCalls, Tools
 
 log = logging.getLogger(__name__)
 
@@ -46,21 +45,25 @@ def of_other_runs(storage: Storage, run_id: str) -> list[str]:
 
 
 def encode_segment(traces: Sequence[Trace]) -> bytes:
-    """The magic, a SHA-256 of the rest, the format version, and an Arrow stream."""
     columns = {name: [getattr(trace.generation, name) for trace in traces] for name in GENERATION_COLUMNS}
     for name in ("prompt_ids", "output_ids"):
         columns[name] = id_lists([getattr(trace, name) for trace in traces], np.int32)
     for name in _AS_JSON:
         columns[name] = [msgspec.json.encode(getattr(trace, name)).decode() for trace in traces]
     columns["logprobs"] = [trace.logprobs for trace in traces]
+    return as_segment(pa.table(columns, JOURNAL))
+
+
+def as_segment(table: pa.Table) -> bytes:
+    """The magic, a SHA-256 of the rest, the format version, and an Arrow stream."""
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, JOURNAL, options=pa.ipc.IpcWriteOptions(compression="zstd")) as stream:
-        stream.write_table(pa.table(columns, JOURNAL))
+    with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as stream:
+        stream.write_table(table)
     body = bytes([FORMAT_VERSION]) + bytes(sink.getvalue())
     return _MAGIC + hashlib.sha256(body).digest() + body
 
 
-def _decode_segment(data: bytes, where: str) -> pa.Table | None:
+def decode_segment(data: bytes, where: str) -> pa.Table | None:
     body = data[len(_MAGIC) + 32 :]
     if not body or data[: len(_MAGIC) + 32] != _MAGIC + hashlib.sha256(body).digest():
         return None
@@ -83,7 +86,7 @@ def compact(storage: Storage, below: str = ROOT) -> list[str]:
         by_columns: dict[tuple[str, ...], dict[str, pa.Table]] = defaultdict(dict)  # releases may differ in them
         for key in segments:
             with suppress(Missing):
-                if (table := _decode_segment(storage.get(key), f"{storage.uri}/{key}")) is None:
+                if (table := decode_segment(storage.get(key), f"{storage.uri}/{key}")) is None:
                     _set_aside(storage, key)
                 else:
                     by_columns[tuple(table.column_names)][key] = table
@@ -127,8 +130,8 @@ def read_traces(storage: Storage, key: str) -> dict[str, Trace]:
         generation.id: Trace(generation, *rest)
         for generation, *rest in zip(
             map(Generation, *(values(table[name]) for name in GENERATION_COLUMNS), [key] * len(table)),
-            _ids(table["prompt_ids"]),
-            _ids(table["output_ids"]),
+            ids_in(table["prompt_ids"]),
+            ids_in(table["output_ids"]),
             _decoded(table["messages"], tuple[Message, ...]),
             _decoded(table["tools"], Tools),
             _decoded(table["parsed"], ParsedCalls | None),
@@ -136,12 +139,6 @@ def read_traces(storage: Storage, key: str) -> dict[str, Trace]:
             strict=True,
         )
     }
-
-
-def _ids(column: pa.ChunkedArray) -> list[Ids]:
-    lists = column.combine_chunks()
-    ids = lists.values.to_numpy()
-    return [ids[start:end] for start, end in pairwise(lists.offsets.to_pylist())]
 
 
 def _decoded(column: pa.ChunkedArray, kind: Any) -> Iterator[Any]:

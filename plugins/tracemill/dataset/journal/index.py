@@ -1,6 +1,7 @@
 """The journal's records by key, without their ids."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
@@ -9,6 +10,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from tracemill.dataset.journal.checker import Checker
 from tracemill.dataset.journal.files import compact, read_generations, read_traces
@@ -17,7 +19,15 @@ from tracemill.dataset.storage import Storage, documents
 from tracemill.dataset.storage.tables import hashes, values
 
 _RETIRED = "work/retired"
-_REPLIES = pa.schema({"source": pa.string(), "conversation": pa.uint64(), "output_tokens": pa.int32()})
+_REPLIES = pa.schema(
+    {
+        "source": pa.string(),
+        "conversation": pa.uint64(),
+        "output_tokens": pa.int32(),
+        "id": pa.uint64(),
+        "session": pa.dictionary(pa.int32(), pa.string()),
+    }
+)
 _PACK, _UNPACK = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Generation).decode
 
 
@@ -36,11 +46,19 @@ def retire(storage: Storage, session: str) -> int:
     """From now on, readers pass over this session's records, which stay stored. Returns how many there are."""
     documents.write_once(storage, f"{_RETIRED}/{session}.json", _Retirement(datetime.now(UTC)))
     tables = (read_generations(storage, file) for file in compact(storage))
-    return len({id_ for table in tables for id_ in values(table.filter(pc.equal(table["session"], session))["id"])})
+    return len({id_ for table in tables for id_ in values(table.filter(_made_in(table, {session}))["id"])})
 
 
 def retired_sessions(storage: Storage) -> set[str]:
     return {PurePosixPath(key).stem for key in storage.list(_RETIRED)}
+
+
+def _made_in(table: pa.Table, sessions: set[str]) -> NDArray[np.bool_]:
+    """Which records have ids from one of these sessions."""
+    wanted, earlier = pa.array(sessions), table["earlier_sessions"].combine_chunks()
+    made = np.array(pc.is_in(table["session"], wanted), bool)
+    made[pc.list_parent_indices(earlier).filter(pc.is_in(earlier.flatten(), wanted)).to_numpy()] = True
+    return made
 
 
 class Index:
@@ -53,12 +71,16 @@ class Index:
         self._added: dict[str, list[Generation]] = {}
         self.retired = retired_sessions(storage)
         self.cut_by_context: dict[str, int] = {}  # the longest row that each session's server ended before its cap
+        self.discarded_tokens = Counter[str]()  # by key
         self._files: list[tuple[str, bytes, memoryview]] = []
         keys, places, replies = [np.empty(0, np.uint64)], [np.empty(0, np.int64)], [_REPLIES.empty_table()]
         for number, file in enumerate(files):
             table = read_generations(storage, file)
             if self.retired:
-                table = table.filter(pc.invert(pc.is_in(table["session"], pa.array(self.retired))))
+                retired = _made_in(table, self.retired)
+                for row in table.select(["key", "output_tokens"]).filter(retired).to_pylist():
+                    self.discarded_tokens[row["key"]] += row["output_tokens"]
+                table = table.filter(~retired)
             cut = pc.and_(pc.equal(table["finish_reason"], "length"), pc.less(table["output_tokens"], table["cap"]))
             for row in table.select(["session", "prompt_tokens", "output_tokens"]).filter(cut).to_pylist():
                 length = row["prompt_tokens"] + row["output_tokens"]
@@ -67,7 +89,8 @@ class Index:
             self._files.append((file, b"".join(packed), np.cumsum([0, *map(len, packed)]).data))
             keys.append(hashes(table["key"]))
             places.append(np.arange(len(table)) | number << 32)
-            replies.append(pa.table([table["source"], hashes(table["conversation"]), table["output_tokens"]], _REPLIES))
+            columns = [table["source"], hashes(table["conversation"]), table["output_tokens"], hashes(table["id"])]
+            replies.append(pa.table([*columns, table["session"].dictionary_encode()], _REPLIES))
         self.replies = pa.concat_tables(replies)  # one row for each stored record
         order = np.argsort(every_key := np.concatenate(keys), kind="stable")
         self._keys, self._places = every_key[order].data, np.concatenate(places)[order].data

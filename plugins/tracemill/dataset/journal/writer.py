@@ -5,9 +5,11 @@ import threading
 import time
 import uuid
 from contextlib import suppress
+from itertools import count
 
 from tracemill import home
-from tracemill.dataset.journal.files import ROOT, encode_segment
+from tracemill.dataset.journal.files import encode_segment, folder
+from tracemill.dataset.journal.unfinished import Draft, Piece, chunk_folder, encode_pieces
 from tracemill.dataset.records import Trace
 from tracemill.dataset.storage import LocalStorage, Missing, Storage, StorageError
 from tracemill.errors import TracemillError
@@ -26,16 +28,22 @@ def _spool(storage: Storage) -> LocalStorage:
 def drain_spool(storage: Storage) -> None:
     """Upload what any attempt on this host has spooled for this data set."""
     spool = _spool(storage)
-    for key in spool.list(ROOT) if storage.remote else ():
+    for key in spool.list("work") if storage.remote else ():
         with suppress(Missing):  # another attempt was quicker
             storage.put(key, spool.get(key))
             spool.delete([key])
 
 
 class Writer:
-    def __init__(self, storage: Storage, folder: str) -> None:
+    def __init__(self, storage: Storage, run_id: str, chunk: int) -> None:
         self._storage = storage
-        self._prefix = f"{folder}/{uuid.uuid4().hex[:12]}"
+        attempt = uuid.uuid4().hex[:12]
+        self._prefix, self._pieces_prefix = (
+            f"{folder(run_id, chunk)}/{attempt}",
+            f"{chunk_folder(run_id, chunk)}/{attempt}",
+        )
+        self.drafts: set[Draft] = set()  # saved as they grow. Take one out when its record has been appended.
+        self._unwritten_pieces: list[Piece] = []
         self._unwritten: list[Trace] = []
         self._segments = 0
         self._closing, self._spooled, self._abandoned = (threading.Event(), threading.Event(), threading.Event())
@@ -67,27 +75,41 @@ class Writer:
             raise self.error
 
     def _keep_flushing(self) -> None:
-        last = False
-        while not last:
+        for number in count(1):
             last = self._closing.wait(FLUSH_SECONDS)
             try:
                 self._flush()
+                if last or number % 2 == 0:
+                    self._flush_drafts()
                 self.error = None
             except Exception as error:  # the chunk raises it; the generations stay for the next flush
                 self.error = error
+            if last:
+                break
         self._spooled.set()
 
     def _flush(self) -> None:
-        batch = self._unwritten[:]
-        if not batch:
-            return
-        key, data = f"{self._prefix}/{self._segments:06d}.seg", encode_segment(batch)
+        if batch := self._unwritten[:]:
+            self._put(self._prefix, encode_segment(batch))
+            del self._unwritten[: len(batch)]
+
+    def _flush_drafts(self) -> None:
+        for draft in self.drafts.copy():
+            void = draft.void
+            self._unwritten_pieces += draft.unsaved()
+            if void:
+                self.drafts.discard(draft)
+        if self._unwritten_pieces:
+            self._put(self._pieces_prefix, encode_pieces(self._unwritten_pieces))
+            self._unwritten_pieces = []
+
+    def _put(self, prefix: str, data: bytes) -> None:
+        key = f"{prefix}/{self._segments:06d}.seg"
         self._segments += 1
         try:
             (_spool(self._storage) if self._storage.remote else self._storage).put(key, data)
         except StorageError:
             self._storage.put(key, data)  # this host's disk is full, which S3 needn't be
-        del self._unwritten[: len(batch)]
 
     def _keep_uploading(self) -> None:
         away = False

@@ -47,6 +47,7 @@ class View:
     overall: PartProgress = PartProgress("All", 0, 0, 0)
     sources: list[PartProgress] = field(default_factory=list)
     chunks: list[PartProgress] = field(default_factory=list)
+    tokens: int = 0  # that have arrived in this run
     tokens_per_second: float = 0
     throughput: list[tuple[float, float]] = field(default_factory=list)  # seconds from the first reply, tokens a second
     faults: dict[str, int] = field(default_factory=dict)
@@ -73,6 +74,7 @@ def build_view(run: RunFolder, settings: Settings, version: str | None = None) -
     progress = all_progress(run)
     live = [p for p in progress if p.live]
     _add_progress(view, view.plan, progress, sum(p.conversations_per_second for p in live))
+    view.tokens = sum(p.tokens for p in progress)
     view.tokens_per_second = sum(p.tokens_per_second for p in live)
     view.throughput = _throughput(progress)
     if live:

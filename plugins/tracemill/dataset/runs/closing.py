@@ -1,6 +1,6 @@
 """Ending a run early: its budget is spent, or someone has said `tracemill finish`."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, time, timedelta
 
 import msgspec
 
@@ -34,6 +34,7 @@ class BudgetWatch:
         self._closed: str | None = None
         self._seen: dict[str, tuple[str, int]] = {}
         self._others = 0
+        self._until = _next(limits.until, started) if limits.until else None
 
     def poll(self) -> None:
         storage = self._run.storage
@@ -52,4 +53,11 @@ class BudgetWatch:
             return self._closed or "the token budget is spent"
         if limits.time and (datetime.now(UTC) - self._started).total_seconds() >= limits.time:
             return self._closed or "the time budget is spent"
+        if self._until and datetime.now(UTC) >= self._until:
+            return self._closed or f"it is {limits.until} UTC, the budget's end"
         return self._closed
+
+
+def _next(time_of_day: str, after: datetime) -> datetime:
+    moment = datetime.combine(after.astimezone(UTC).date(), time.fromisoformat(time_of_day), UTC)
+    return moment if moment > after else moment + timedelta(days=1)

@@ -28,7 +28,7 @@ class ChunkProgress(msgspec.Struct):
     began: float = 0
     tokens: int = 0
     request_seconds: float = 0
-    timeline: dict[int, int] = {}  # tokens, by the tick in which their reply ended
+    timeline: dict[int, int] = {}  # tokens, by the tick in which they arrived
     faults: dict[str, int] = {}
     lengths: Lengths = msgspec.field(default_factory=Lengths)
 

@@ -73,6 +73,7 @@ class Plan(msgspec.Struct, frozen=True):
     chunks: list[Chunk]
     journals: list[str]  # every journal file that planning saw
     outgrown: list[str] = []  # sessions whose context cut replies that this run's servers can continue
+    long_first: int = 0  # how many of the last prompts go in the order of their likely length
 
     @property
     def totals(self) -> dict[str, int]:
@@ -139,6 +140,41 @@ class ReplaySummary(msgspec.Struct, frozen=True):
         return self.status + figures + (f" in sessions {', '.join(self.sessions)}" if self.sessions else "")
 
 
+class Spending(msgspec.Struct, frozen=True):
+    """Every token that the server sessions behind a version have generated, in any run. Each counts once."""
+
+    published: int
+    quarantined: dict[str, int]  # by the first reason
+    unused: int  # another reply has taken its place, or its prompt is no longer selected
+    discarded: int  # with their session
+    unfinished: int  # stored, for the next run to go on from
+    lost: int  # to interruptions. What a server had made and not yet sent is estimated.
+    preflight: int
+    replay: int  # read again and scored, which costs far less than generating
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """By a name for people."""
+        named = {
+            "published": self.published,
+            **{f"quarantined as {reason}": tokens for reason, tokens in self.quarantined.items()},
+            "replaced or no longer selected": self.unused,
+            "discarded": self.discarded,
+            "kept for the next run": self.unfinished,
+            "lost to interruptions": self.lost,
+            "preflight": self.preflight,
+            "replay": self.replay,
+        }
+        return {name: tokens for name, tokens in named.items() if tokens or name == "published"}
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts.values())
+
+    def __str__(self) -> str:
+        return f"{self.total:,} ({', '.join(f'{tokens:,} {name}' for name, tokens in self.parts.items())})"
+
+
 class Validation(msgspec.Struct, frozen=True):
     verdicts: str  # a Parquet file
     chosen: str  # a digest of the chosen records and their verdicts
@@ -151,6 +187,8 @@ class Validation(msgspec.Struct, frozen=True):
     previous: Previous | None  # the latest version when this run was validated
     failures: list[str]  # the gates that failed
     warnings: list[str]  # in a trial, they only warn
+    spending: Spending | None = None
+    length_bias: str | None = None  # why a partial version is no fair sample
 
 
 class SourceProjection(msgspec.Struct, frozen=True):

@@ -18,6 +18,7 @@ from tracemill.dataset.records import Prompt, Script
 from tracemill.dataset.storage.base import Storage
 from tracemill.dataset.storage.documents import require_known_format
 from tracemill.errors import FatalError
+from tracemill.model.messages import Ids
 
 _SCRIPT = msgspec.json.Decoder(Script)
 _CHECKSUMS = b"tracemill.checksums"
@@ -114,3 +115,9 @@ def id_lists(arrays: Sequence[NDArray[Any]], dtype: Any) -> pa.ListArray:
     """An Arrow list column from NumPy arrays, without a Python object for each id."""
     offsets = np.cumsum([0, *map(len, arrays)], dtype=np.int32)
     return pa.ListArray.from_arrays(offsets, np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype))
+
+
+def ids_in(column: pa.ChunkedArray) -> list[Ids]:
+    lists = column.combine_chunks()
+    ids = lists.values.to_numpy()
+    return [ids[start:end] for start, end in pairwise(lists.offsets.to_pylist())]

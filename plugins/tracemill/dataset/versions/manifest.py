@@ -6,7 +6,7 @@ from typing import Any, BinaryIO
 
 import msgspec
 
-from tracemill.dataset.runs.results import InputCounts, OutputCounts, ReplaySummary, SourceReading
+from tracemill.dataset.runs.results import InputCounts, OutputCounts, ReplaySummary, SourceReading, Spending
 from tracemill.dataset.sessions import Session
 
 LATEST = "latest.json"
@@ -78,6 +78,8 @@ class Manifest(msgspec.Struct, frozen=True):
     recipe: dict[str, Any]
     servers: list[Session]
     files: list[File] = []
+    spending: Spending | None = None
+    length_bias: str | None = None
     earlier_template_kwargs: list[dict[str, Any]] = []  # a row may have been made with these, from the same prompt
 
 

@@ -1,16 +1,17 @@
 """What tracemill asks of any server. A backend is one subclass, in a file of its own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
+import msgspec
 import numpy as np
 
 from tracemill.dataset.sessions import ServerInfo
 from tracemill.errors import FatalError
 from tracemill.model.messages import Ids
-from tracemill.servers.backends.faults import Absent, Fault, error_for
+from tracemill.servers.backends.faults import Absent, Corrupt, Fault, error_for
 from tracemill.servers.backends.http import QUICK, Http, required
 
 _HEALTH = 45.0  # SGLang's own health check gives up after 20 s without output
@@ -18,8 +19,10 @@ _HEALTH = 45.0  # SGLang's own health check gives up after 20 s without output
 
 @dataclass(frozen=True)
 class Reply:
+    """A reply, or the next piece of one."""
+
     output_ids: Ids
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length"] | None  # None: more is to come
     weight_version: str | None = None
     logprobs: Sequence[float] = ()
 
@@ -40,6 +43,26 @@ class Abilities:
     parses_calls: bool = False
     may_be_deterministic: bool = False  # it has a mode in which all requests without a seed share one
     renders_harmony: bool = False  # it renders gpt-oss with its own code rather than the model's template
+    # The penalties that count only a request's own output, and so begin again when a reply is continued from its ids.
+    forgetful_penalties: tuple[str, ...] = ("presence_penalty", "frequency_penalty", "repetition_penalty")
+
+
+class Ask(msgspec.Struct, frozen=True):
+    """One request for a generation."""
+
+    prompt: list[int]
+    sampling: dict[str, Any]  # by SGLang's names, with max_new_tokens
+    rid: str
+    vocab_size: int
+    logprobs: bool = False
+
+
+class IntervalIgnored(Exception):
+    """The stream has an event for every token, as behind a router. The pieces so far are sound."""
+
+
+class CannotStream(Exception):
+    """The stream's ids can't be told from the prompt's, as in old SGLang releases. It has given no piece."""
 
 
 class Backend(ABC):
@@ -49,6 +72,7 @@ class Backend(ABC):
 
     def __init__(self, http: Http) -> None:
         self.http, self.url = http, http.url
+        self.tokens_received = 0
 
     @classmethod
     @abstractmethod
@@ -63,10 +87,12 @@ class Backend(ABC):
         """None if the server doesn't tell."""
 
     @abstractmethod
-    async def generate(
-        self, prompt: list[int], sampling: dict[str, Any], rid: str, vocab_size: int, logprobs: bool = False
-    ) -> Reply:
-        """One generation, with no time limit: a healthy reply can take an hour. `sampling` has SGLang's names."""
+    async def generate(self, ask: Ask) -> Reply:
+        """One generation in one answer, with no time limit: a healthy reply can take an hour."""
+
+    @abstractmethod
+    def stream(self, ask: Ask, interval: int | None) -> AsyncGenerator[Reply, None]:
+        """One generation in pieces of about `interval` ids, or in whatever pieces the server likes."""
 
     @abstractmethod
     async def abort(self, rids: Sequence[str]) -> None:
@@ -100,7 +126,9 @@ class Backend(ABC):
 
     async def chat(self, body: dict[str, Any]) -> dict[str, Any]:
         answer = await self.http.call("/v1/chat/completions", body, None)
-        return dict(required(answer, "choices")[0]["message"])
+        message = dict(required(answer, "choices")[0]["message"])
+        self.tokens_received += (answer.get("usage") or {}).get("completion_tokens") or 0
+        return message
 
 
 async def model_cards(http: Http) -> list[dict[str, Any]]:
@@ -111,7 +139,9 @@ def names_in(cards: list[dict[str, Any]]) -> list[str]:
     return [card[key] for card in cards for key in ("id", "root") if card.get(key)]
 
 
-def finish_of(kind: str) -> Literal["stop", "length"]:
+def finish_of(kind: str | None) -> Literal["stop", "length"] | None:
+    if kind is None:
+        return None
     if kind not in ("stop", "length"):
         raise Fault(f"the generation ended with {kind!r}")
     return "stop" if kind == "stop" else "length"
@@ -123,9 +153,27 @@ def checked_ids(ids: list[int], counted: int, seen: int, prompt: list[int], voca
             f"The server read {seen} prompt tokens where {len(prompt)} were sent, so its replies answer "
             "another prompt. Restart it without --allow-auto-truncate."
         )
-    if not ids or len(ids) != counted:
-        raise Fault(f"the reply has {len(ids)} ids but counts {counted}")
+    if len(ids) != counted:
+        raise Corrupt(f"the reply has {len(ids)} ids but counts {counted}")
     array = np.array(ids, dtype=np.int32)
-    if array.min() < 0 or array.max() >= vocab_size:
-        raise Fault("the reply has ids outside the model's vocabulary")
+    if ids and (array.min() < 0 or array.max() >= vocab_size):
+        raise Corrupt("the reply has ids outside the model's vocabulary")
     return array
+
+
+def whole(reply: Reply) -> Reply:
+    if reply.finish_reason is None or not len(reply.output_ids):
+        raise Fault("the reply has no ids, or no end")
+    return reply
+
+
+def decoded(event: bytes) -> Any:
+    """A stream has begun with HTTP 200 whatever follows, so an error is one of its events."""
+    try:
+        answer = msgspec.json.decode(event)
+    except ValueError:
+        raise Fault("the reply was cut off or is not JSON") from None
+    if isinstance(answer, dict) and (error := answer.get("error")):
+        code = error.get("code") if isinstance(error, dict) else None
+        raise error_for(code if isinstance(code, int) else 500, event, "The server")
+    return answer

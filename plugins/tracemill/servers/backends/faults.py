@@ -32,6 +32,10 @@ class NeverConnected(Disconnected):
     """The request did not reach the server, so it can't have harmed it."""
 
 
+class Corrupt(Fault):
+    """The server has sent ids that can't be trusted, so the reply that they are part of must not go on."""
+
+
 class Refused(Exception):
     """The server will never accept this request."""
 

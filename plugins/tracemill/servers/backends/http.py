@@ -1,7 +1,8 @@
 """Requests to one server, with each way that they can fail turned into a Fault."""
 
 import socket
-from contextlib import suppress
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 import aiohttp
@@ -42,14 +43,36 @@ class Http:
     async def call(self, path: str, body: Any, timeout: float | None) -> Any:
         status, data = await self.send(path, body, timeout)
         if status != 200:
-            # A proxy's error page may quote our headers.
-            raise error_for(status, data.replace(self._key.encode(), b"***") if self._key else data, self.url)
+            raise self._error(status, data)
         try:
             return msgspec.json.decode(data)
         except ValueError:
             raise Fault("the reply was cut off or is not JSON") from None
 
+    async def events(self, path: str, body: Any) -> AsyncGenerator[list[bytes], None]:
+        """A stream's events, as many at a time as have arrived. An answer that is no stream counts as one event."""
+        async with self._request(path, body, None) as response:
+            if response.status != 200:
+                raise self._error(response.status, await response.read())
+            if response.content_type != "text/event-stream":
+                yield [await response.read()]
+                return
+            rest = b""
+            async for block in response.content.iter_any():
+                *lines, rest = (rest + block).split(b"\n")
+                if events := [line[5:] for line in lines if line.startswith(b"data:") and b"[DONE]" not in line[:12]]:
+                    yield events
+
     async def send(self, path: str, body: Any, timeout: float | None) -> tuple[int, bytes]:
+        async with self._request(path, body, timeout) as response:
+            return response.status, await response.read()
+
+    def _error(self, status: int, data: bytes) -> Exception:
+        # A proxy's error page may quote our headers.
+        return error_for(status, data.replace(self._key.encode(), b"***") if self._key else data, self.url)
+
+    @asynccontextmanager
+    async def _request(self, path: str, body: Any, timeout: float | None) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             async with self._http.request(
                 "GET" if body is None else "POST",
@@ -57,7 +80,7 @@ class Http:
                 data=None if body is None else msgspec.json.encode(body),
                 timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=15),
             ) as response:
-                return response.status, await response.read()
+                yield response
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise NeverConnected(f"cannot connect ({getattr(error, 'strerror', None) or 'timed out'})") from None
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -71,7 +94,7 @@ def required(answer: Any, name: str) -> Any:
 
 
 def _probing_socket(address: Any) -> socket.socket:
-    """A reply is silent for up to an hour. TCP probes keep firewalls from dropping it, and find dead hosts."""
+    """A reply may be silent for a long time. TCP probes keep firewalls from dropping it, and find dead hosts."""
     sock = socket.socket(*address[:3])
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     with suppress(AttributeError):  # not on macOS

@@ -1,22 +1,28 @@
 """SGLang, directly or behind its router."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from typing import Any, Self
 
 from tracemill.dataset.sessions import ServerInfo
 from tracemill.errors import FatalError
 from tracemill.servers.backends.base import (
     Abilities,
+    Ask,
     Backend,
+    CannotStream,
+    IntervalIgnored,
     Load,
     Reply,
     checked_ids,
+    decoded,
     finish_of,
     model_cards,
     names_in,
+    whole,
 )
-from tracemill.servers.backends.faults import Fault, error_for
+from tracemill.servers.backends.faults import Corrupt, Fault, error_for
 from tracemill.servers.backends.http import QUICK, Http, required
 
 # /server_info can hold the API key, in several places. So only these are ever taken from it.
@@ -39,11 +45,26 @@ class Sglang(Backend):
         """Routers and old releases don't name themselves, so it takes any server. `describe` refuses a stranger."""
         return cls(http)
 
-    async def generate(
-        self, prompt: list[int], sampling: dict[str, Any], rid: str, vocab_size: int, logprobs: bool = False
-    ) -> Reply:
-        body = {"input_ids": prompt, "sampling_params": sampling, "rid": rid, "return_logprob": logprobs}
-        return sglang_reply(await self.http.call("/generate", body, None), prompt, vocab_size)
+    async def generate(self, ask: Ask) -> Reply:
+        reply = sglang_reply(await self.http.call("/generate", _body(ask), None), ask.prompt, ask.vocab_size)
+        self.tokens_received += len(reply.output_ids)
+        return reply
+
+    async def stream(self, ask: Ask, interval: int | None) -> AsyncGenerator[Reply, None]:
+        body = _body(ask) | {"stream": True}
+        if interval:
+            body["sampling_params"] = ask.sampling | {"stream_interval": interval}
+        reader, count = SglangStream(ask.prompt, ask.vocab_size), 0
+        async with aclosing(self.http.events("/generate", body)) as batches:
+            async for events in batches:
+                count += len(events)
+                # The last event holds all before it, unless it is an error.
+                for event in events[-2:] if reader.cumulative else events:
+                    piece = reader.read(decoded(event))
+                    self.tokens_received += len(piece.output_ids)
+                    yield piece
+                if interval and count >= 3 and reader.tokens <= interval and piece.finish_reason is None:
+                    raise IntervalIgnored
 
     async def score(self, prompt: list[int], output: list[int], rid: str) -> list[float]:
         body = {
@@ -101,28 +122,56 @@ class Sglang(Backend):
         return answer.get("normal_text") or "", calls
 
 
+def _body(ask: Ask) -> dict[str, Any]:
+    return {"input_ids": ask.prompt, "sampling_params": ask.sampling, "rid": ask.rid, "return_logprob": ask.logprobs}
+
+
 def sglang_reply(answer: Any, prompt: list[int], vocab_size: int) -> Reply:
-    try:
-        meta = answer["meta_info"]
-        finish = meta["finish_reason"]
-        if finish["type"] == "abort":
-            status = finish.get("status_code") or 500
-            raise error_for(status, f"aborted: {finish.get('message')}".encode(), "The server")
-        if isinstance(finish.get("matched"), str):  # no stop strings are sent, so this is "NaN happened"
-            raise Fault(f"the generation is corrupt: {finish['matched']}")
-        ids = answer["output_ids"]
-        extra = len(ids) - meta["completion_tokens"]
-        if 0 < extra <= _MAX_LEADING_PROMPT_IDS and ids[:extra] == prompt[-extra:]:
-            ids = ids[extra:]
-        if finish["type"] == "stop" and finish.get("matched") not in (None, *ids[-1:]):
-            raise Fault("the reply's ids lack the token that it stopped on")
-        checked = checked_ids(ids, meta["completion_tokens"], meta["prompt_tokens"], prompt, vocab_size)
-        logprobs = [float(entry[0]) for entry in meta.get("output_token_logprobs") or () if entry[0] is not None]
-        return Reply(
-            checked,
-            finish_of(finish["type"]),
-            meta.get("weight_version"),
-            logprobs if len(logprobs) == len(ids) else [],
-        )
-    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise Fault(f"the reply is not in SGLang's format ({error!r})") from None
+    return whole(SglangStream(prompt, vocab_size).read(answer))
+
+
+class SglangStream:
+    """Turns events into pieces. Each event has all ids so far or, with --incremental-streaming-output, the new ones."""
+
+    def __init__(self, prompt: list[int], vocab_size: int) -> None:
+        self._prompt, self._vocab_size = prompt, vocab_size
+        self.tokens, self.cumulative = 0, False
+        self._last_id: int | None = None
+
+    def read(self, answer: Any) -> Reply:
+        try:
+            meta = answer["meta_info"]
+            finish = meta["finish_reason"] or {}
+            if finish.get("type") == "abort":
+                status = finish.get("status_code") or 500
+                raise error_for(status, f"aborted: {finish.get('message')}".encode(), "The server")
+            if isinstance(finish.get("matched"), str):  # no stop strings are sent, so this is "NaN happened"
+                raise Corrupt(f"the generation is corrupt: {finish['matched']}")
+            total = meta["completion_tokens"]
+            new, scores = (
+                self._new_ids(answer["output_ids"], total, bool(finish)),
+                meta.get("output_token_logprobs") or [],
+            )
+            ids = checked_ids(new, total - self.tokens, meta["prompt_tokens"], self._prompt, self._vocab_size)
+            scores = scores[self.tokens : total] if len(scores) >= total else scores
+            logprobs = [float(entry[0]) for entry in scores if entry[0] is not None]
+            self.tokens, self._last_id = total, new[-1] if new else self._last_id
+            if finish.get("type") == "stop" and finish.get("matched") not in (None, self._last_id):
+                raise Corrupt("the reply's ids lack the token that it stopped on")
+            ending = finish_of(finish["type"] if finish else None)
+            return Reply(ids, ending, meta.get("weight_version"), logprobs if len(logprobs) == len(new) else [])
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise Fault(f"the reply is not in SGLang's format ({error!r})") from None
+
+    def _new_ids(self, ids: list[int], total: int, last: bool) -> list[int]:
+        known, extra = self.tokens, len(ids) - total
+        if extra < 0:
+            return ids
+        if not known and 0 < extra <= _MAX_LEADING_PROMPT_IDS and ids[:extra] == self._prompt[-extra:]:
+            if not last:
+                raise CannotStream
+            return ids[extra:]
+        if known and ids[known - 1] != self._last_id:
+            raise Corrupt("the stream has changed ids that it had sent")
+        self.cumulative = known > 0
+        return ids[known:] if last else ids[known:total]  # an event may hold ids that it doesn't count yet

@@ -1,20 +1,24 @@
 """vLLM, through its completions endpoint."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from typing import Any, Self
 
 from tracemill.dataset.sessions import ServerInfo
 from tracemill.errors import FatalError
 from tracemill.servers.backends.base import (
     Abilities,
+    Ask,
     Backend,
     Load,
     Reply,
     checked_ids,
+    decoded,
     finish_of,
     model_cards,
     names_in,
+    whole,
 )
 from tracemill.servers.backends.faults import Fault
 from tracemill.servers.backends.http import QUICK, Http
@@ -23,7 +27,7 @@ _RENAMED = {"max_new_tokens": "max_tokens", "sampling_seed": "seed"}
 
 
 class Vllm(Backend):
-    abilities = Abilities(renders_harmony=True)
+    abilities = Abilities(renders_harmony=True, forgetful_penalties=("presence_penalty", "frequency_penalty"))
 
     def __init__(self, http: Http, model: str) -> None:
         super().__init__(http)
@@ -40,23 +44,46 @@ class Vllm(Backend):
     async def load(self) -> Load | None:
         return _vllm_load((await self.http.send("/metrics", None, QUICK))[1].decode(errors="replace"))
 
-    async def generate(
-        self, prompt: list[int], sampling: dict[str, Any], rid: str, vocab_size: int, logprobs: bool = False
-    ) -> Reply:
-        body = {_RENAMED.get(name, name): value for name, value in sampling.items()}
-        body |= {"model": self._model, "prompt": prompt, "return_token_ids": True}
-        return vllm_reply(await self.http.call("/v1/completions", body, None), prompt, vocab_size)
+    async def generate(self, ask: Ask) -> Reply:
+        reply = vllm_reply(await self.http.call("/v1/completions", self._body(ask), None), ask.prompt, ask.vocab_size)
+        self.tokens_received += len(reply.output_ids)
+        return reply
+
+    async def stream(self, ask: Ask, interval: int | None) -> AsyncGenerator[Reply, None]:
+        """Its events have only the new ids, so a release or a router that ignores the interval costs little."""
+        options = {"include_usage": True, "continuous_usage_stats": True}
+        body = self._body(ask) | {"stream": True, "stream_options": options, "stream_interval": interval or 1}
+        tokens = 0
+        async with aclosing(self.http.events("/v1/completions", body)) as batches:
+            async for events in batches:
+                for answer in map(decoded, events):
+                    if isinstance(answer, dict) and answer.get("choices") == []:
+                        continue  # the counts again
+                    piece = _piece(answer, tokens, ask.prompt, ask.vocab_size)
+                    tokens += len(piece.output_ids)
+                    self.tokens_received += len(piece.output_ids)
+                    yield piece
+
+    def _body(self, ask: Ask) -> dict[str, Any]:
+        body = {_RENAMED.get(name, name): value for name, value in ask.sampling.items()}
+        return body | {"model": self._model, "prompt": ask.prompt, "return_token_ids": True}
 
     async def abort(self, rids: Sequence[str]) -> None:
         """vLLM aborts a request when its connection closes, and in no other way."""
 
 
 def vllm_reply(answer: Any, prompt: list[int], vocab_size: int) -> Reply:
+    return whole(_piece(answer, 0, prompt, vocab_size))
+
+
+def _piece(answer: Any, known: int, prompt: list[int], vocab_size: int) -> Reply:
     try:
         choice, usage = answer["choices"][0], answer["usage"]
         if choice.get("token_ids") is None:
             raise FatalError("This vLLM does not return token ids. Use a release that has return_token_ids.")
-        ids = checked_ids(choice["token_ids"], usage["completion_tokens"], usage["prompt_tokens"], prompt, vocab_size)
+        ids = checked_ids(
+            choice["token_ids"], usage["completion_tokens"] - known, usage["prompt_tokens"], prompt, vocab_size
+        )
         return Reply(ids, finish_of(choice["finish_reason"]))
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise Fault(f"the reply is not in vLLM's format ({error!r})") from None

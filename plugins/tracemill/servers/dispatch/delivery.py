@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 from tracemill.errors import TracemillError
 from tracemill.model.chat import Chat
+from tracemill.servers.backends.base import Ask
 from tracemill.servers.backends.faults import Busy, Fault, NeverConnected, Refused
-from tracemill.servers.dispatch.endpoint import Endpoint, Outage
-from tracemill.servers.dispatch.pool import Pool
+from tracemill.servers.dispatch.endpoint import Endpoint, Moved, Outage
+from tracemill.servers.dispatch.pool import NoServer, Pool
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -22,6 +23,7 @@ T = TypeVar("T")
 Send = Callable[[Endpoint, bool, str], Coroutine[Any, Any, T]]
 
 _TRIES = 8
+_PROGRESS, _MOST_FORGIVEN = 16, 5  # tokens; crashes
 _MOST_CONVICTIONS_IN_A_ROW = 5
 
 
@@ -49,26 +51,39 @@ class Courier:
         self._convictions = 0
         self._warned = 0.0
 
-    async def deliver(self, send: Send[T], again: bool, session: str | None) -> T:
-        """`again`: the request has failed in an earlier run. `session`: where its conversation was so far."""
-        strikes = faults = refusals = 0
-        probed, troubled_since = False, None
+    async def deliver(self, send: Send[T], again: bool, session: str | None, made: Callable[[], int]) -> T:
+        """`again`: the request has failed in an earlier run. `session`: where its conversation was so far.
+
+        `made`: how many of the reply's tokens are in hand. A try that adds to them is not held against the request.
+        """
+        strikes = faults = refusals = forgiven = 0
+        probed, troubled_since, promised = False, None, None
         while True:
             probe = 2 <= strikes < 5 and not probed
             alone = probe or strikes >= 5
             cohort: AbstractAsyncContextManager[Any] = self._cohorts.get(0 if alone else strikes) or nullcontext()
+            before = made()
+            reserved, promised = _redeem(promised, strikes), None
             try:
-                async with cohort, self._pool.alone() if alone else nullcontext() as reserved:
-                    endpoint = reserved or await self._pool.least_busy(session)
+                async with cohort, self._pool.alone() if alone else nullcontext(reserved) as chosen:
+                    endpoint = chosen or await self._pool.least_busy(session)
                     result = await endpoint.call(partial(send, endpoint, probe))
             except Refused as refusal:
                 raise Undeliverable(str(refusal), endpoint) from None
+            except Moved as move:
+                promised = move.to
             except Outage as outage:
+                if made() - before >= _PROGRESS and forgiven < _MOST_FORGIVEN:
+                    strikes, forgiven = min(strikes, 1), forgiven + 1
+                    continue
                 if alone:
                     raise self._convict(endpoint, again) from None
                 strikes = 5 if outage.alone else strikes + 1
             except Fault as fault:
                 self._warn(endpoint, fault)
+                if made() > before:
+                    faults, refusals, troubled_since, self._last_reply = 0, 0, None, time.monotonic()
+                    continue
                 troubled_since = troubled_since or time.monotonic()
                 if isinstance(fault, Busy):
                     endpoint.window.refused()
@@ -92,7 +107,7 @@ class Courier:
         model, ids = self._chat.spec, self._chat.encode("Hello")
         try:
             await endpoint.call(
-                lambda rid: endpoint.backend.generate(ids, {"max_new_tokens": 1}, rid, model.vocab_size)
+                lambda rid: endpoint.backend.generate(Ask(ids, {"max_new_tokens": 1}, rid, model.vocab_size))
             )
         except (Fault, Refused, Outage):
             return False
@@ -103,7 +118,7 @@ class Courier:
         silent = time.monotonic() - max(since, self._last_reply)
         # Time without a server is the pool's to judge; and a long request in flight means that one works.
         if silent > limit and not isinstance(fault, NeverConnected) and self._pool.oldest_request() < limit / 2:
-            raise TracemillError(
+            raise NoServer(
                 f"{endpoint.backend.url} has failed every request for {silent:.0f} s (server.outage_timeout), "
                 f"the last with: {fault}. Check the server's log, then run again."
             )
@@ -120,3 +135,11 @@ class Courier:
         if time.monotonic() - self._warned > 30:
             self._warned = time.monotonic()
             log.warning("%s: %s. Trying again.", endpoint.backend.url, fault)
+
+
+def _redeem(promised: Endpoint | None, strikes: int) -> Endpoint | None:
+    """The server that has promised a slot, unless it is down, or the request is suspected of crashing servers."""
+    if promised is None:
+        return None
+    promised.promised -= 1
+    return None if promised.down.done() or strikes > 1 else promised

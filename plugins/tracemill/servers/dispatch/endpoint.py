@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 
 from tracemill.dataset.sessions import Session
 from tracemill.errors import FatalError
+from tracemill.model.spec import ModelSpec
 from tracemill.recipe import Recipe
 from tracemill.servers.backends.base import Backend, Load
 from tracemill.servers.backends.faults import Disconnected, Fault, NeverConnected
 from tracemill.servers.backends.hangs import HangWatch
+from tracemill.servers.backends.pieces import Pieces
 from tracemill.servers.dispatch.window import STEP_SECONDS, Window
 
 T = TypeVar("T")
@@ -27,15 +29,26 @@ class Outage(Exception):
         self.alone = requests_in_flight <= 1
 
 
+class Moved(Exception):
+    """The request has left this server, for one with a slot that it has been promised."""
+
+    def __init__(self, to: "Endpoint") -> None:
+        self.to = to
+
+
 class Endpoint:
     """One session with one server. It is never used again once down."""
 
-    def __init__(
-        self, backend: Backend, session: Session, load: Load | None, recipe: Recipe, context: int | None
-    ) -> None:
+    def __init__(self, backend: Backend, session: Session, load: Load | None, recipe: Recipe, model: ModelSpec) -> None:
         self.backend, self.session = backend, session
-        self.context = session.server.room or context
+        self.context = session.server.room or model.context
         self.window = Window(recipe.generate.concurrency, load)
+        self.pieces = Pieces(backend, recipe.server.hang_timeout, session.pace, session.ignores_interval)
+        self._divisible = self.pieces.can_continue(model.sampling)
+        self.started: set[str] = set()  # the requests that have had a token
+        self.aborts: set[asyncio.Task[None]] = set()
+        self.promised = 0  # requests that are on their way here from another server
+        self._recalled: dict[str, Endpoint] = {}
         self.others = 0  # requests from this host's other chunks
         self._hangs = HangWatch(backend, recipe.server.hang_timeout)
         self.requests: dict[str, tuple[asyncio.Task[Any], float]] = {}
@@ -47,7 +60,7 @@ class Endpoint:
 
     @property
     def held(self) -> int:
-        return len(self.requests) + self.others
+        return len(self.requests) + self.others + self.promised
 
     @property
     def fullness(self) -> float:
@@ -69,9 +82,13 @@ class Endpoint:
         try:
             result = await task
         except asyncio.CancelledError:
-            self.abandoned.append(rid)
             if (current := asyncio.current_task()) and current.cancelling():
+                self.abandoned.append(rid)
                 raise
+            if target := self._recalled.get(rid):
+                self.leave(rid)
+                raise Moved(target) from None
+            self.abandoned.append(rid)
             raise Outage(self._in_flight_at_failure) from None
         except Disconnected as fault:
             await self.verify()
@@ -80,8 +97,31 @@ class Endpoint:
             raise
         finally:
             del self.requests[rid]
+            self.started.discard(rid)
+            self._recalled.pop(rid, None)
         self._hangs.note_progress()
         return result
+
+    def queued(self) -> list[str]:
+        """Requests that are taken to be waiting for a slot, newest first. A stream's first token comes at once."""
+        if self.pieces.bounded or self.held <= self.window.slots:
+            return []
+        long_ago = time.monotonic() - STEP_SECONDS
+        silent = [
+            rid
+            for rid, (task, began) in reversed(self.requests.items())
+            if rid not in self.started and rid not in self._recalled and began < long_ago and not task.done()
+        ]
+        return silent[: max(0, self.held - self.window.slots - len(self._recalled))]
+
+    def leave(self, rid: str) -> None:
+        """Free the slot of a request whose connection we have closed. By itself SGLang takes seconds to notice."""
+        self.aborts.add(task := asyncio.create_task(self.backend.abort([rid])))
+        task.add_done_callback(self.aborts.discard)
+
+    def recall(self, rid: str, to: "Endpoint") -> None:
+        self._recalled[rid] = to
+        self.requests[rid][0].cancel()
 
     async def verify(self) -> None:
         """Is the server still there, and still the same? Requests that break together share one probe."""
@@ -117,10 +157,17 @@ class Endpoint:
             for task, _ in self.requests.values():
                 task.cancel()
 
+    @property
+    def _owed_tokens(self) -> bool:
+        """Whether silence means a hang. A stream's pieces may come far apart, and a whole reply takes long."""
+        if not self.requests or (self.others and not self.started):  # ours may wait behind another chunk's
+            return False
+        return self._divisible if self.pieces.bounded else not self.started
+
     async def watch(self) -> str:
         """Returns, with the reason, once the server is down."""
         while not (await asyncio.wait([self.down], timeout=self._hangs.interval))[0]:
-            reading = asyncio.create_task(self._hangs.hung(waiting=bool(self.requests)))
+            reading = asyncio.create_task(self._hangs.hung(bool(self.requests), self._owed_tokens))
             try:
                 either: list[asyncio.Future[Any]] = [reading, self.down]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

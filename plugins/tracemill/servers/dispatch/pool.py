@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 
 from filelock import FileLock, Timeout
 
-from tracemill.errors import TracemillError
+from tracemill.errors import FatalError, Stopped, TracemillError
 from tracemill.servers.addresses import Servers
 from tracemill.servers.backends import connect
 from tracemill.servers.backends.faults import Fault
@@ -19,6 +19,13 @@ from tracemill.servers.host.folder import Lease, Use
 from tracemill.servers.sessions import Sessions
 
 log = logging.getLogger(__name__)
+
+
+_WORTH_MOVING = 1.5  # times the pace; the other server has to read the whole reply first
+
+
+class NoServer(TracemillError):
+    """No server can be had, so other chunks need not try."""
 
 
 class Pool:
@@ -73,8 +80,26 @@ class Pool:
             endpoint.others = sum(use.in_flight.get(url, 0) for use in others)
             for size in (use.windows[url] for use in others if url in use.windows):
                 endpoint.window.adopt(size)
+        for endpoint in up.values() if len(up) > 1 else ():
+            for rid in endpoint.queued() if any(map(_has_idle_slot, up.values())) else ():
+                if target := self._promise(endpoint, 0):
+                    endpoint.recall(rid, target)
         self.changed()
         return ahead
+
+    def faster_than(self, endpoint: Endpoint) -> Endpoint | None:
+        """A server with an idle slot that is clearly faster, if there is one. The slot is then promised to the caller.
+
+        While new prompts are waiting no slot is idle, so replies move only as a run drains.
+        """
+        pace = endpoint.pieces.pace if len(self._endpoints) > 1 else None
+        return self._promise(endpoint, _WORTH_MOVING * pace) if pace else None
+
+    def _promise(self, leaving: Endpoint, least_pace: float) -> Endpoint | None:
+        idle = [e for e in self.up if e is not leaving and _has_idle_slot(e) and (e.pieces.pace or 0) >= least_pace]
+        if target := None if self._solo_waiters else max(idle, key=lambda e: e.pieces.pace or 0, default=None):
+            target.promised += 1
+        return target
 
     async def least_busy(self, session: str | None) -> Endpoint:
         """Or that session's server, if it has room: its cache holds the conversation so far."""
@@ -119,7 +144,12 @@ class Pool:
     async def _keep_connected(self, slot: int) -> None:
         first, last_start = True, ""
         while True:
-            url, start_id = await self._servers.locate(slot, self._halt, revive=first)
+            try:
+                url, start_id = await self._servers.locate(slot, self._halt, revive=first)
+            except (FatalError, Stopped):
+                raise
+            except TracemillError as error:
+                raise NoServer(str(error)) from None
             if start_id != last_start:
                 self._failing.pop(slot, None)
             try:
@@ -129,7 +159,7 @@ class Pool:
                     session = await self._sessions.open(backend, start_id, fresh=fresh)
                     load = await backend.load()
                     self._failing.pop(slot, None)
-                    await self._use(slot, Endpoint(backend, session, load, self._recipe, self._servers.model.context))
+                    await self._use(slot, Endpoint(backend, session, load, self._recipe, self._servers.model))
             except Fault as fault:
                 self._note_failure(slot, f"{url}: {fault}")
                 await asyncio.sleep(min(2.0, self._recipe.server.hang_timeout / 5))
@@ -141,11 +171,12 @@ class Pool:
         sizing = asyncio.create_task(endpoint.keep_sizing())
         try:
             why = await endpoint.watch()
-            log.warning("%s is down (%s). Its requests will be sent again.", endpoint.backend.url, why)
+            log.warning("%s is down (%s). Its replies will go on from their ids.", endpoint.backend.url, why)
         finally:
             sizing.cancel()
             open_requests = [*endpoint.requests]
-            await endpoint.backend.abort(list(dict.fromkeys([*open_requests, *endpoint.abandoned])))
+            rids = list(dict.fromkeys([*open_requests, *endpoint.abandoned]))
+            await asyncio.gather(endpoint.backend.abort(rids), *endpoint.aborts)
 
     def _note_failure(self, slot: int, what: str) -> None:
         if slot not in self._failing:
@@ -154,10 +185,14 @@ class Pool:
         away = time.monotonic() - max(since for since, _ in self._failing.values())
         if len(self._failing) == len(self._servers) and away > self._recipe.server.outage_timeout:
             details = "; ".join(what for _, what in self._failing.values())
-            raise TracemillError(
+            raise NoServer(
                 f"No server has answered for {away:.0f} s (server.outage_timeout). {details}. Finished generations "
                 "are stored; bring a server back and run again."
             )
+
+
+def _has_idle_slot(endpoint: Endpoint) -> bool:
+    return endpoint.held < endpoint.window.slots
 
 
 def _allow_many_connections() -> None:

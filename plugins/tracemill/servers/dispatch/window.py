@@ -7,7 +7,8 @@ from tracemill.servers.host.folder import WindowSize
 
 STEP_SECONDS = 1.0
 
-_GUESSED_SLOTS, _MOST_SLOTS = 128, 512
+# A server may report thousands of slots that its KV cache could never fill, so the window grows into them.
+_GUESSED_SLOTS, _MOST_SLOTS_AT_FIRST, _MOST_SLOTS = 128, 512, 8192
 _FULL_CACHE = 0.95
 _TRIAL_GROWTH, _WORTHWHILE_GAIN, _REST_FOR_TRIALS = 1.5, 1.1, 10
 
@@ -21,7 +22,8 @@ class Window:
     def __init__(self, fixed: int | None, load: Load | None) -> None:
         slots = min(load.slots, _MOST_SLOTS) if load else 0
         self._fixed, self.follows_load = bool(fixed), not fixed and load is not None
-        first, most = slots or _GUESSED_SLOTS, slots or _MOST_SLOTS
+        first, most = min(slots, _MOST_SLOTS_AT_FIRST) or _GUESSED_SLOTS, slots or _MOST_SLOTS
+        self._slots = slots
         self._most = most + _queue(most)
         self._refusals = self._replies = self._tokens = 0
         self._seconds = 0.0
@@ -30,6 +32,12 @@ class Window:
     @property
     def limit(self) -> int:
         return max(1, self.size.requests - self._refusals)
+
+    @property
+    def slots(self) -> int:
+        """About how many requests the server runs at once, rather than queues."""
+        within = self.limit if self._fixed else max(1, self.limit * 4 // 5)
+        return min(self._slots, within) if self._slots else min(within, _GUESSED_SLOTS)
 
     def adopt(self, size: WindowSize) -> None:
         if not self._fixed and size.decided > self.size.decided:

@@ -17,6 +17,7 @@ from tracemill.model.tokenizer import AWKWARD_TEXTS
 from tracemill.recipe import Recipe
 from tracemill.servers.backends.base import Backend
 from tracemill.servers.backends.faults import Absent, Disconnected, Fault, Refused, patiently
+from tracemill.servers.backends.pieces import Pieces
 from tracemill.servers.backends.rendering import render_on_server, tool_parser
 from tracemill.servers.launch.flags import unsafe
 from tracemill.servers.preflight.canaries import QUESTIONS, Canaries, Finding, Judge
@@ -29,7 +30,7 @@ _REPORT_SECONDS = 15
 
 
 class Preflight:
-    """After `run`, `takes_seeds` and `tolerance` hold what it has found out about the server."""
+    """After `run`, `takes_seeds`, `tolerance` and `pieces` hold what it has found out about the server."""
 
     def __init__(
         self, backend: Backend, info: ServerInfo, chat: Chat, recipe: Recipe, judge: Judge, tools: bool
@@ -41,7 +42,8 @@ class Preflight:
         self.takes_seeds = bool(flags.get("enable_deterministic_inference")) or flags.get("device") == "cpu"
         self._tools = tools
         self.tolerance = LEAST_TOLERANCE
-        self._canary = Canaries(backend, chat.spec, info.room, recipe.sampling.max_new_tokens, self.takes_seeds)
+        self.pieces = Pieces(backend, recipe.server.hang_timeout)
+        self._canary = Canaries(self.pieces, chat.spec, info.room, recipe.sampling.max_new_tokens, self.takes_seeds)
 
     async def run(self) -> list[PreflightCheck]:
         """Stops at the first failure, since sending another model's ids could kill the server."""

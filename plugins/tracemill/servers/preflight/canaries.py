@@ -3,7 +3,6 @@
 import asyncio
 import random
 import time
-import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -14,8 +13,9 @@ import numpy as np
 from tracemill.dataset.sessions import Status
 from tracemill.model.messages import Ids
 from tracemill.model.spec import ModelSpec
-from tracemill.servers.backends.base import Backend, Reply
-from tracemill.servers.backends.faults import Refused, patiently
+from tracemill.servers.backends.base import Ask, Reply
+from tracemill.servers.backends.faults import Refused
+from tracemill.servers.backends.pieces import Pieces
 
 Finding = tuple[Status, str]
 
@@ -39,8 +39,8 @@ Judge = Callable[[Ids, Reply], Judged]
 
 
 class Canaries:
-    def __init__(self, backend: Backend, spec: ModelSpec, room: int | None, cap: int, seeded: bool) -> None:
-        self._backend, self._spec, self._room, self._seeded = backend, spec, room or spec.context or 1 << 30, seeded
+    def __init__(self, pieces: Pieces, spec: ModelSpec, room: int | None, cap: int, seeded: bool) -> None:
+        self._pieces, self._spec, self._room, self._seeded = pieces, spec, room or spec.context or 1 << 30, seeded
         self._cap = self.affordable = min(cap, _MOST_TOKENS)
 
     async def run(self, prompt: Callable[[str], Awaitable[list[int]]], judge: Judge) -> Finding:
@@ -77,15 +77,15 @@ class Canaries:
             most = max(1, min(tokens, self._room - len(ids) - 1))
             sampling = {**spec.sampling, "max_new_tokens": most, "stop_token_ids": spec.stop_ids}
             sampling |= {"sampling_seed": random.getrandbits(31)} if self._seeded else {}
-            return self._backend.generate(ids, sampling | changes, f"preflight-{uuid.uuid4().hex}", spec.vocab_size)
+            return self._pieces.whole(Ask(ids, sampling | changes, "preflight", spec.vocab_size))
 
         try:
-            return await patiently(send)
+            return await send()
         except Refused as refusal:  # a router doesn't tell its context until a request exceeds it
             if (context := refusal.context_limit()) is None:
                 raise
             self._room = context
-            return await patiently(send)
+            return await send()
 
     async def _time(self, ids: list[int]) -> None:
         await self.ask(ids, 1)  # puts the system prompt into the cache

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracemill.dataset.sessions import LEAST_TOLERANCE
-from tracemill.servers.backends.base import Backend
+from tracemill.servers.backends.base import Ask, Backend
 
 _WINDOW = 64
 _MARGIN = 3  # over the noise of a few short replies, since a long one has more windows to be unlucky in
@@ -48,7 +48,7 @@ async def calibrate(backend: Backend, prompt: list[int], hot: bool, tokens: int,
     def rid() -> str:
         return f"preflight-{uuid.uuid4().hex}"
 
-    trials = (backend.generate(prompt, sampling, rid(), vocab_size, logprobs=True) for _ in range(_TRIALS))
+    trials = (backend.generate(Ask(prompt, sampling, rid(), vocab_size, logprobs=True)) for _ in range(_TRIALS))
     replies = await asyncio.gather(*trials)
     if not all(reply.logprobs for reply in replies):
         return None

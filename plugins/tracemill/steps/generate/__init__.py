@@ -60,7 +60,7 @@ def _attempt(run: Run, index: int, next_may_load: threading.Event) -> None:
         with suppress(TracemillError):
             attempt.report(error)
         raise
-    if attempt.unfinished and (reason := attempt.closed):
+    if attempt.has_work_left and (reason := attempt.closed):
         log.info("Chunk %s ends early: %s.", index + 1, reason)
         close_run(run.folder, reason)
         release_servers(run.recipe.uri)  # the teardown would wait for every queued chunk to pass through

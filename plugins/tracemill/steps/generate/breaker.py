@@ -76,8 +76,8 @@ class Breaker:
         record = trace.generation
         if "reasoning_unsplit" in record.faults and "reasoning_unsplit" not in self._gates.checks:
             faults, mark = ["reasoning_unsplit"], _UNSPLIT
-        elif record.finish_reason == "length":
-            faults, mark = ["truncated"], _TRUNCATED
+        elif record.finish_reason in ("length", "loop"):
+            faults, mark = ["truncated" if record.finish_reason == "length" else "repetition"], _TRUNCATED
         else:
             faults, mark = [fault for fault in record.faults if self._gates.policy(fault) != "keep"], _FAULTY
         if not faults or record.finish_reason in ("no_room", "unrenderable"):

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from tracemill.dataset import journal
 from tracemill.dataset.conversation import Request, advance
+from tracemill.dataset.journal import unfinished
 from tracemill.dataset.records import Prompt
 from tracemill.dataset.runs.progress import SHARE_SECONDS
 from tracemill.dataset.runs.results import Chunk
@@ -17,12 +18,14 @@ from tracemill.servers.dispatch.pool import Pool
 from tracemill.servers.host.folder import Lease
 from tracemill.steps.generate.breaker import Breaker, Tripped
 from tracemill.steps.generate.replay import replay
+from tracemill.steps.generate.reply import Workbench
 from tracemill.steps.generate.reporter import Reporter
 from tracemill.steps.generate.turn import Turns
 from tracemill.steps.run import Run
 
 _TICK_SECONDS = 0.1
 _RENDERED_TOGETHER = 64
+_LAST_REPLAY_SECONDS = 2  # once the run is to end
 
 
 class Attempt:
@@ -40,7 +43,7 @@ class Attempt:
         return self._budget.spent(self._reporter.progress.tokens)
 
     @property
-    def unfinished(self) -> bool:
+    def has_work_left(self) -> bool:
         return self._reporter.left > 0
 
     def load(self) -> bool:
@@ -58,6 +61,14 @@ class Attempt:
             for sample in range(run.recipe.sampling.samples)
             if isinstance(advance(prompt, sample, self._index.lookup, self._rules), Request)
         ]
+        if not self._todo:
+            if spent := run.storage.list(unfinished.chunk_folder(run.id, self._chunk.index)):
+                run.storage.delete(spent)
+        elif not self.closed:
+            conversations = {prompt.id for prompt, _ in self._todo}
+            self._stored = unfinished.for_chunk(
+                run.storage, run.id, self._chunk.index, conversations, self._index.retired
+            )
         self._reporter.expect([prompt.source for prompt, _ in self._todo])
         return bool(self._todo) and not self.closed
 
@@ -66,23 +77,33 @@ class Attempt:
         self._breaker = Breaker(run.folder, run.recipe.validation, lambda: run.chat, self._reporter.progress.stopped_by)
         servers = run.servers()
         self._pool = Pool(servers, run.sessions(), fresh=self._breaker.awaits_preflight)
-        self._turns = Turns(run.folder, run.recipe, await asyncio.to_thread(lambda: run.chat), self._pool)
         self._in_flight: dict[str, asyncio.Event] = {}
-        self._writer = journal.Writer(run.storage, self._folder)
+        chat = await asyncio.to_thread(lambda: run.chat)
+        self._writer = journal.Writer(run.storage, run.id, self._chunk.index)
+        cuts_loops = run.recipe.validation.policy("repetition") != "keep"
+        bench = Workbench(
+            chat, self._pool, self._writer.drafts, self._stored, cuts_loops, self._reporter.tokens_arrived
+        )
+        self._turns = Turns(run.folder, run.recipe, bench)
         self._lease = Lease(servers.folder, servers.owner)
         self._ahead = self._pool.share(self._lease, self._chunk.index, self._reporter.left)
         try:
             async with asyncio.TaskGroup() as group:
                 helpers = [group.create_task(job) for job in (self._pool.watch(), self._tick(), self._share())]
-                await self._converse_all()
+                self._conversing = group.create_task(self._converse_all())
+                await asyncio.wait([self._conversing])
                 if self._turns.sampled:
                     await asyncio.to_thread(self._writer.close, run.recipe.server.outage_timeout, self._stop)
-                    await replay(run.storage, self._folder, self._pool, run.recipe.validation.replay.tolerance)
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_LAST_REPLAY_SECONDS if self.closed else None):
+                            await replay(run.storage, self._folder, self._pool, run.recipe.validation.replay.tolerance)
                 for helper in helpers:
                     helper.cancel()
         except ExceptionGroup as errors:
             raise _first(errors) from None
         finally:
+            if self.closed:  # the supervisor then stops the server, while this chunk is still writing
+                servers.folder.release(servers.owner)
             self._lease.end()
             self._writer.close(run.recipe.server.outage_timeout, self._stop)
             with suppress(StorageError):  # the other chunks have breakers of their own
@@ -131,7 +152,7 @@ class Attempt:
             self._index.add(trace.generation)
             self._in_flight.pop(request.key).set()
             reasons = self._rules.reasons(trace.generation.faults)
-            self._reporter.reply(prompt, request, trace, reasons, time.monotonic() - sent)
+            self._reporter.reply(prompt, trace, reasons, time.monotonic() - sent)
             if ticket is not None:
                 self._breaker.observe(ticket, trace)
         else:
@@ -149,6 +170,8 @@ class Attempt:
             self._ahead = self._pool.share(self._lease, self._chunk.index, self._reporter.left)
             if self._ahead <= 2 * self._pool.capacity:
                 self._next_may_load.set()
+            if self.closed:
+                self._conversing.cancel()  # what they have so far is stored, and the next run goes on from there
             self._reporter.log(periodic=True)
             await asyncio.sleep(_TICK_SECONDS)
 

@@ -8,7 +8,6 @@ from typing import Literal
 
 import msgspec
 
-from tracemill.dataset.conversation import Request
 from tracemill.dataset.pages.samples import Quota, Sample, Samples, sample_of
 from tracemill.dataset.records import Prompt, Trace
 from tracemill.dataset.runs.folder import RunFolder
@@ -43,13 +42,15 @@ class Reporter:
         self._began = self._logged = self._began or time.monotonic()
         self.progress.began, self.progress.slots = self.progress.began or time.time(), slots
 
-    def reply(self, prompt: Prompt, request: Request, trace: Trace, reasons: Sequence[str], seconds: float) -> None:
-        record, progress, tick = trace.generation, self.progress, int(time.time() // TIMELINE_SECONDS)
-        tokens = record.output_tokens - (request.continues.output_tokens if request.continues else 0)
-        self._tokens += tokens
-        progress.tokens += tokens
+    def tokens_arrived(self, count: int) -> None:
+        progress, tick = self.progress, int(time.time() // TIMELINE_SECONDS)
+        self._tokens += count
+        progress.tokens += count
+        progress.timeline[tick] = progress.timeline.get(tick, 0) + count
+
+    def reply(self, prompt: Prompt, trace: Trace, reasons: Sequence[str], seconds: float) -> None:
+        record, progress = trace.generation, self.progress
         progress.request_seconds += seconds
-        progress.timeline[tick] = progress.timeline.get(tick, 0) + tokens
         progress.lengths.add(record.reasoning_tokens, record.output_tokens)
         for fault in record.faults:
             progress.faults[fault] = progress.faults.get(fault, 0) + 1

@@ -20,17 +20,14 @@ from tracemill.dataset.journal.checker import read_reply
 from tracemill.dataset.records import FinishReason, Generation, Prompt, Trace
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.sessions import Session
-from tracemill.errors import FatalError
-from tracemill.model.chat import Chat
 from tracemill.model.messages import Ids, Message, ParsedCalls, ToolCall, call_id
 from tracemill.model.template import Unrenderable
 from tracemill.recipe import Recipe
-from tracemill.servers.backends.base import Reply
 from tracemill.servers.backends.faults import Disconnected, Fault, Refused, patiently
 from tracemill.servers.backends.rendering import render_on_server, tool_parser
 from tracemill.servers.dispatch.delivery import Courier, Undeliverable
 from tracemill.servers.dispatch.endpoint import Endpoint
-from tracemill.servers.dispatch.pool import Pool
+from tracemill.steps.generate.reply import GrowingReply, Workbench
 
 log = logging.getLogger(__name__)
 
@@ -48,16 +45,24 @@ class _Turn:
     request: Request
     messages: tuple[Message, ...]
     parent: Trace | None
-    so_far: Ids  # the truncated reply that this one continues
+    extends: Ids  # the cut reply that this one continues
     ids: list[int] | None = None
     sampled: bool = False  # for the replay proof
-    paid: tuple[Reply, Session] | None = None  # so that a fault in parsing its calls doesn't generate it again
+    reply: GrowingReply | None = None
+    ended: FinishReason | None = None  # so that a fault in parsing its calls doesn't generate more
+    resumable: bool = True
+    stored_tokens: int = 0  # of its draft, from before this attempt
+
+    def tokens_made(self) -> int:
+        """That the next try will go on from."""
+        return self.reply.draft.tokens - self.stored_tokens if self.reply and self.resumable else 0
 
 
 class Turns:
-    def __init__(self, run: RunFolder, recipe: Recipe, chat: Chat, pool: Pool) -> None:
+    def __init__(self, run: RunFolder, recipe: Recipe, bench: Workbench) -> None:
+        self._bench, chat = bench, bench.chat
         self._run, self._sampling, self._chat, self._model = run, recipe.sampling, chat, chat.spec
-        self._courier = Courier(pool, chat, recipe.server.outage_timeout)
+        self._courier = Courier(bench.pool, chat, recipe.server.outage_timeout)
         self._replay = recipe.validation.replay
         self.sampled = Counter[bool]()  # for the replay proof: new replies, and continued ones
         self._told_unrenderable = False
@@ -88,12 +93,16 @@ class Turns:
         )
         if request.continues:
             earlier = await self._trace(request.continues)
-            turn.ids, turn.so_far = earlier.prompt_ids.tolist(), earlier.output_ids
+            turn.ids, turn.extends = earlier.prompt_ids.tolist(), earlier.output_ids
         try:
             last_session = request.parent.session if request.parent else None
-            trace = await self._courier.deliver(partial(self._send, turn), request.again, last_session)
+            trace = await self._courier.deliver(
+                partial(self._send, turn), request.again, last_session, turn.tokens_made
+            )
         except Undeliverable as failure:
             trace = self._record(turn, failure.session, "failed", error=str(failure))
+        if turn.reply and len(trace.output_ids):
+            self._bench.drafts.discard(turn.reply.draft)
         self._traces[trace.generation.id] = trace
         return trace
 
@@ -105,8 +114,6 @@ class Turns:
 
     async def _send(self, turn: _Turn, endpoint: Endpoint, probe: bool, rid: str) -> Trace:
         session = endpoint.session
-        if turn.paid:
-            return await self._complete(turn, endpoint, *turn.paid)
         if turn.ids is None:
             try:
                 turn.ids = await self._render(turn, endpoint)
@@ -116,24 +123,41 @@ class Turns:
         if not cap:
             error = f"the prompt's {len(turn.ids)} tokens leave too little of sampling.max_total_tokens"
             return self._record(turn, session.id, "no_room", error=error)
-        # The plan's order is seeded, and so is this sample of a chunk's first few prompts.
-        continued = bool(len(turn.so_far))
-        eligible = session.can_replay and (continued or len(turn.ids) <= self._replay.max_tokens // 2)
+        if turn.reply is None:
+            turn.reply = GrowingReply(
+                self._bench, turn.prompt.id, turn.request, np.array(turn.ids, np.int32), turn.extends
+            )
+            turn.stored_tokens = turn.reply.draft.tokens
+        reply, turn.resumable = turn.reply, endpoint.pieces.can_continue(self._model.sampling)
+        if not turn.ended:
+            if reply.tokens and not turn.resumable:
+                reply.start_again()
+            if probe:
+                await reply.probe(endpoint, rid)
+                return self._record(turn, session.id, "failed")  # the courier drops it
+            self._maybe_sample(turn, reply, session)
+            turn.ended = await reply.grow(endpoint, cap, rid)
+        output, finish = reply.ids, turn.ended
+        if len(output) > max(cap, len(turn.extends)):  # the cap has been lowered since they were stored
+            output, finish = output[:cap], "length"
+        parsed = await self._parse_calls(turn, endpoint, output) if finish == "stop" else None
+        made_by = reply.draft.sessions or [session.id]
+        trace = self._record(turn, made_by[-1], finish, output, parsed)
+        record = msgspec.structs.replace(trace.generation, earlier_sessions=tuple(sorted({*made_by} - {made_by[-1]})))
+        most = min(len(output), (session.server.max_prompt or 1 << 30) - 1 - len(trace.prompt_ids))
+        logprobs = reply.logprobs[: max(0, most)]
+        scorable = logprobs and not math.isnan(logprobs[-1])
+        return msgspec.structs.replace(trace, generation=record, logprobs=logprobs if scorable else ())
+
+    def _maybe_sample(self, turn: _Turn, reply: GrowingReply, session: Session) -> None:
+        """For the replay proof. The plan's order is seeded, and so is this sample of a chunk's first few prompts."""
+        continued, prompt_tokens, most = reply.tokens > 0, len(turn.ids or ()), self._replay.max_tokens
+        eligible = session.can_replay and (continued or prompt_tokens <= most // 2)
         if eligible and not turn.sampled and self.sampled[continued] < self._replay.rows:
             turn.sampled = True
             self.sampled[continued] += 1
-        sent = time.monotonic()
-        reply = await self._generate(turn, endpoint, 1 if probe else cap - len(turn.so_far), rid)
-        if reply is None:
-            return self._record(turn, session.id, "length", turn.so_far)
-        if None not in (before := session.server.weight_version, now := reply.weight_version) and before != now:
-            raise FatalError(
-                f"{endpoint.backend.url} changed its weights during the run (version {before}, now {now}). "
-                "Give the run a server of its own."
-            )
-        endpoint.window.replied(len(reply.output_ids), time.monotonic() - sent, endpoint.held)
-        turn.paid = None if probe else (reply, session)
-        return await self._complete(turn, endpoint, reply, session)
+        if turn.sampled and not reply.logprobs:
+            reply.scored = most if continued else most - prompt_tokens  # the server holds logits for these ids alone
 
     def _unrenderable(self, turn: _Turn, session: Session, reason: str) -> Trace:
         """Staging can't foresee the model's replies, such as text beside a call. The turns before it stay."""
@@ -144,15 +168,6 @@ class Turns:
         self._told_unrenderable = True
         return self._record(turn, session.id, "unrenderable", error=reason)
 
-    async def _complete(self, turn: _Turn, endpoint: Endpoint, reply: Reply, session: Session) -> Trace:
-        output = np.concatenate([turn.so_far, reply.output_ids])
-        parsed = await self._parse_calls(turn, endpoint, output) if reply.finish_reason == "stop" else None
-        trace = self._record(turn, session.id, reply.finish_reason, output, parsed)
-        given, most = len(trace.prompt_ids) + len(turn.so_far), self._replay.max_tokens
-        longest = given + most if len(turn.so_far) else most  # the server holds logits for the scored ids alone
-        logprobs = reply.logprobs[: max(0, min(longest, (session.server.max_prompt or longest) - 1) - given)]
-        return msgspec.structs.replace(trace, logprobs=[*[math.nan] * len(turn.so_far), *logprobs] if logprobs else ())
-
     async def _render(self, turn: _Turn, endpoint: Endpoint) -> list[int]:
         chat, tools = self._chat, turn.prompt.script.tools
         if chat.template is None:
@@ -160,29 +175,6 @@ class Turns:
         if _is_long(turn.messages):
             return await asyncio.to_thread(chat.render, turn.messages, tools)
         return chat.render(turn.messages, tools)
-
-    async def _generate(self, turn: _Turn, endpoint: Endpoint, wanted: int, rid: str) -> Reply | None:
-        """None if a reply that we would continue fills the server's context already."""
-        ids = [*(turn.ids or ()), *turn.so_far.tolist()]
-        while True:
-            # Asking for more than the context holds is an error, not a shorter reply.
-            context, longest = endpoint.context, endpoint.session.server.max_prompt
-            room = min(wanted, context - len(ids) - 1) if context else wanted
-            if room < 1 or (longest and len(ids) >= longest):
-                if len(turn.so_far):
-                    return None
-                raise Refused(f"the prompt's {len(ids)} tokens don't fit the server's context of {context}")
-            sampling = {**self._model.sampling, "max_new_tokens": room, "stop_token_ids": self._model.stop_ids} | (
-                {"sampling_seed": turn.request.seed} if endpoint.session.takes_seeds else {}
-            )
-            try:
-                logprobs = turn.sampled and endpoint.session.can_replay
-                return await endpoint.backend.generate(ids, sampling, rid, self._model.vocab_size, logprobs)
-            except Refused as refusal:
-                limit = refusal.context_limit()  # behind a router, only a refusal tells the context
-                if limit is None or (context and limit >= context) or endpoint.session.server.context:
-                    raise
-                endpoint.context = min(limit, endpoint.context or limit)
 
     async def _parse_calls(self, turn: _Turn, endpoint: Endpoint, output: Ids) -> ParsedCalls | None:
         chat, tools = self._chat, turn.prompt.script.tools
@@ -229,5 +221,6 @@ class Turns:
             output_tokens=len(output),
             extends_parent=before is not None and np.array_equal(ids[: len(before)], before),
             calls=tuple(call.name for call in parsed.calls) if parsed else (),
+            lost_tokens=turn.reply.lost_tokens if turn.reply else 0,
         )
         return Trace(generation, ids, output, turn.messages, turn.prompt.script.tools, parsed)

@@ -12,6 +12,7 @@ import pyarrow as pa
 from tracemill import scratch
 from tracemill.dataset import journal
 from tracemill.dataset.conversation import Request, Rules, advance
+from tracemill.dataset.journal import unfinished
 from tracemill.dataset.records import PROMPTS, Generation
 from tracemill.dataset.runs.results import Chunk, Plan
 from tracemill.dataset.state import DatasetState, fingerprints
@@ -20,10 +21,9 @@ from tracemill.dataset.storage.scatter import Scatter
 from tracemill.dataset.storage.tables import prompts_in, read_table, to_parquet, values
 from tracemill.errors import FatalError
 from tracemill.model import families
-from tracemill.recipe import Recipe
-from tracemill.steps.plan.context import outgrown_sessions
+from tracemill.steps.plan.capacity import chunk_size, outgrown_sessions
 from tracemill.steps.plan.guard import guard_against_loss, guard_against_redoing
-from tracemill.steps.plan.order import Work, in_order, may_sort_by_length
+from tracemill.steps.plan.order import Work, before_the_sorted, in_order, may_sort_by_length
 from tracemill.steps.plan.selection import select
 from tracemill.steps.run import Run
 
@@ -39,6 +39,7 @@ def plan(run: Run) -> Plan:
     journal.drain_spool(run.storage)
     files = journal.compact(run.storage)
     index = journal.Index(run.storage, files, run.checker())
+    unfinished.tidy(run.storage, index.lookup, index.retired)
     # Its own folder, so that a rival attempt at this step can't mix its files with ours.
     folder = run.folder.key(f"plan-{uuid.uuid4().hex[:8]}")
     counts, selection = select(run.storage, run.recipe, run.settings, run.staged(), index.replies, folder)
@@ -56,7 +57,8 @@ def plan(run: Run) -> Plan:
         guard_against_loss(run.recipe, settings.scheduled, state.published_selection(), by_source)
     guard_against_redoing(run.recipe, settings, notes, now, by_source - fresh, fresh, mended)
     _warn_of_unparsed_calls(run)
-    chunks = _write_chunks(run.storage, run.recipe, selection, work, index.replies, folder)
+    size = chunk_size(run.recipe, run.servers, len(work.place))
+    chunks = _write_chunks(run.storage, size, may_sort_by_length(run.recipe), selection, work, index.replies, folder)
     selected, left = by_source.total(), len(work.place)
     log.info("%s prompts selected, %s with work left, in %s chunks", f"{selected:,}", f"{left:,}", len(chunks))
     state.note(
@@ -67,7 +69,8 @@ def plan(run: Run) -> Plan:
         fingerprints=now,
         sampled=sorted({*notes.sampled, *(each.source for each in staged if each.sampled)}),
     )
-    return run.folder.write_once("plan.json", Plan(counts, selection, chunks, files, outgrown))
+    in_sorted_stretch = left - before_the_sorted(left) if may_sort_by_length(run.recipe) else 0
+    return run.folder.write_once("plan.json", Plan(counts, selection, chunks, files, outgrown, in_sorted_stretch))
 
 
 def _warn_of_unparsed_calls(run: Run) -> None:
@@ -131,10 +134,16 @@ def _missing_work(
 
 
 def _write_chunks(
-    storage: Storage, recipe: Recipe, selection: list[str], work: Work, replies: pa.Table, folder: str
+    storage: Storage,
+    least_size: int,
+    long_first: bool,
+    selection: list[str],
+    work: Work,
+    replies: pa.Table,
+    folder: str,
 ) -> list[Chunk]:
-    order = in_order(work, replies, long_first=may_sort_by_length(recipe))
-    size, first_keys = max(recipe.generate.chunk_size, -(-len(order) // _MOST_CHUNKS)), work.first_key[order]
+    order = in_order(work, replies, long_first)
+    size, first_keys = max(least_size, -(-len(order) // _MOST_CHUNKS)), work.first_key[order]
     edges = [0]
     while edges[-1] < len(order):
         end = min(len(order), edges[-1] + size)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tracemill.dataset.storage.scatter import groups
 from tracemill.recipe import Recipe
+from tracemill.recipe.schema import Budget
 
 _LAST_STRETCH = 8192  # prompts; and never the first quarter of the work
 _CHARACTERS_IN_A_TOKEN = 4
@@ -32,7 +33,12 @@ def may_sort_by_length(recipe: Recipe) -> bool:
 
     And if the gate lets most replies be truncated, sorting would put enough of them in a row to trip the breaker.
     """
-    return not (recipe.budget.time or recipe.budget.tokens) and recipe.validation.max_truncated <= 0.5
+    return recipe.budget == Budget() and recipe.validation.max_truncated <= 0.5
+
+
+def before_the_sorted(prompts: int) -> int:
+    """How many of a run's prompts, at least, go in a random order."""
+    return prompts - min(_LAST_STRETCH, prompts * 3 // 4)
 
 
 def in_order(work: Work, replies: pa.Table, long_first: bool) -> NDArray[np.intp]:
@@ -44,7 +50,7 @@ def in_order(work: Work, replies: pa.Table, long_first: bool) -> NDArray[np.intp
     """
     by_files = np.argsort(sorted(range(len(work.journals)), key=work.journals.__getitem__))
     order = np.lexsort([work.first_key, by_files[work.needs], work.needs == 0])
-    start = len(order) - min(_LAST_STRETCH, len(order) * 3 // 4, int((work.needs == 0).sum()))
+    start = max(before_the_sorted(len(order)), int((work.needs != 0).sum()))
     while 0 < start < len(order) and work.first_key[order[start]] == work.first_key[order[start - 1]]:
         start += 1
     stretch = order[start:]

@@ -113,6 +113,8 @@ def _describe(run: Run, validation: Validation, name: str, splits: dict[str, int
         ],
         model={"identity": model.identity, **msgspec.to_builtins(model)},
         recipe=run.recipe.public(),
+        spending=validation.spending,
+        length_bias=validation.length_bias,
         earlier_template_kwargs=run.settings.earlier_kwargs,
         servers=[session for id_ in validation.sessions if (session := read_session(run.storage, id_))],
     )

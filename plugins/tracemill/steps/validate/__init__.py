@@ -2,74 +2,34 @@
 
 import hashlib
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Literal
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.dataset import journal
-from tracemill.dataset.conversation import Finished, advance, rows_of
-from tracemill.dataset.records import VERDICTS, Generation, Verdict
 from tracemill.dataset.runs.closing import closed
-from tracemill.dataset.runs.results import Previous, ReplaySummary, Validation
-from tracemill.dataset.sessions import LEAST_TOLERANCE
+from tracemill.dataset.runs.results import Previous, Validation
 from tracemill.dataset.state import DatasetState
-from tracemill.dataset.storage.tables import hashes, prompts_in, read_table, to_parquet, to_table, values
+from tracemill.dataset.storage.tables import hashes, to_parquet, values
 from tracemill.dataset.versions.reader import latest_version
 from tracemill.errors import FatalError
 from tracemill.steps.run import Run
+from tracemill.steps.validate.choice import choose
 from tracemill.steps.validate.gates import failed_gates
 from tracemill.steps.validate.samples import choose_samples
-from tracemill.steps.validate.statistics import ConversationCounts, count_rows, lengths
+from tracemill.steps.validate.spending import length_bias
+from tracemill.steps.validate.statistics import count_rows, lengths
 
 log = logging.getLogger(__name__)
 
 
-def _choose(run: Run) -> tuple[pa.Table, dict[str, ConversationCounts], ReplaySummary, list[str], list[str]]:
-    """The verdicts, each source's counts, the replay proof, and the sessions and files that they come from."""
-    journal.drain_spool(run.storage)
-    index, rules = (
-        journal.Index(run.storage, journal.compact(run.storage), run.checker()),
-        run.rules(run.folder.plan().outgrown),
-    )
-    replays = {result.record: result for result in journal.read_replays(run.storage)}
-    tables, sessions, files = [], set[str](), set[str]()
-    proven: dict[journal.Replayed, str] = {}
-    conversations: dict[str, ConversationCounts] = defaultdict(lambda: ConversationCounts(Counter()))
-
-    def lookup(key: str) -> Sequence[Generation]:
-        records = index.lookup(key)
-        for record in records:
-            files.add(record.file)
-            if record.id in replays:
-                proven[replays[record.id]] = record.session
-        return records
-
-    for key in run.folder.plan().selection:
-        rows: list[Verdict] = []
-        for prompt in prompts_in(read_table(run.storage, key)):
-            counted = conversations[prompt.source]
-            steps = [advance(prompt, sample, lookup, rules) for sample in range(rules.sampling.samples)]
-            finished = [step for step in steps if isinstance(step, Finished)]
-            if len(finished) < len(steps):
-                counted.pending += 1
-                continue
-            for sample, step in enumerate(finished):
-                rows += rows_of(prompt, sample, step, rules)
-                sessions.update([record.session for record in step.records])
-                counted.endings[step.ending] += 1
-                counted.resampled += step.resampled
-        tables.append(to_table(rows, VERDICTS))
-    replay = _replay_summary(proven, run.recipe.validation.replay.tolerance)
-    return pa.concat_tables(tables), conversations, replay, sorted(sessions), sorted(files)
-
-
 def validate(run: Run) -> Validation:
-    verdicts, conversations, replay, sessions, files = _choose(run)
-    verdicts = verdicts.take(np.argsort(hashes(verdicts["id"]), kind="stable"))
+    plan = run.folder.plan()
+    choice = choose(run.storage, plan.selection, run.rules(plan.outgrown), run.checker())
+    conversations, replay = choice.conversations, choice.replay
+    verdicts = choice.verdicts.take(np.argsort(hashes(choice.verdicts["id"]), kind="stable"))
+    choice = replace(choice, verdicts=verdicts)  # so that only one copy is held
     chosen = _digest(verdicts)
     key = run.folder.key(f"verdicts-{chosen}.parquet")
     run.storage.put(key, to_parquet(verdicts))
@@ -83,7 +43,19 @@ def validate(run: Run) -> Validation:
         failures, warnings = [], failures
     previous = Previous(latest.version, latest.statistics) if latest else None
     validation = Validation(
-        key, chosen, total, by_source, replay, sessions, files, lengths(verdicts), previous, failures, warnings
+        key,
+        chosen,
+        total,
+        by_source,
+        replay,
+        choice.sessions,
+        choice.files,
+        lengths(verdicts),
+        previous,
+        failures,
+        warnings,
+        choice.spending,
+        length_bias(plan, total, choice.begun),
     )
     run.folder.write("samples.json", choose_samples(run.storage, lambda: run.chat, verdicts))
     for warning in warnings:
@@ -97,26 +69,13 @@ def validate(run: Run) -> Validation:
     run.folder.write("validation.json", validation)
     DatasetState(run.storage).note(
         run.settings,
-        finished={
-            name: counts.selected - conversations[name].pending for name, counts in run.folder.plan().sources.items()
-        },
+        finished={name: counts.selected - conversations[name].pending for name, counts in plan.sources.items()},
     )
     if failures:
         raise FatalError("\n".join([*failures, "Nothing is published, and every generation is kept."]))
     log.info("%s rows pass, %s are quarantined", f"{total.published:,}", f"{total.quarantined:,}")
     log.log(logging.WARNING if replay.status == "mismatch" else logging.INFO, "Replay proof: %s", replay)
     return validation
-
-
-def _replay_summary(sessions: dict[journal.Replayed, str], given: float | None) -> ReplaySummary:
-    """It shows the distance and tolerance of the row that is furthest out for its server."""
-    if not sessions:
-        return ReplaySummary("not checked", given or LEAST_TOLERANCE)
-    doubted = sorted({session for result, session in sessions.items() if result.distance > result.limit(given)})
-    worst = max(sessions, key=lambda result: result.distance / result.limit(given))
-    status: Literal["mismatch", "agrees"] = "mismatch" if doubted else "agrees"
-    tokens = sum(result.tokens for result in sessions)
-    return ReplaySummary(status, worst.limit(given), len(sessions), tokens, worst.distance, doubted)
 
 
 def _digest(verdicts: pa.Table) -> str:

@@ -27,7 +27,7 @@ def failed_gates(
     if total.pending and not total.published + total.quarantined:
         return [
             f"No prompt was finished before the run ended: {closed_because}. "
-            "Run again, with a larger budget if it has one."
+            "Run again, which goes on with the replies that were begun."
         ]
     failures = list(_shares(gates, total, "rows"))
     if len(sources) > 1:
@@ -65,6 +65,8 @@ def _shares(gates: Validate, counts: OutputCounts, what: str) -> Iterator[str]:
             f"{counts.truncated:,} of {rows:,} {what} ({counts.truncated / rows:.0%}) are truncated, over "
             f"validate.max_truncated ({gates.max_truncated}). Raise sampling.max_new_tokens, which continues "
             "only those replies, or raise the gate."
+            + f" But {counts.faults.get('repetition', 0):,} rows are loops, which need other sampling."
+            * ("repetition" in counts.faults)
         )
 
 

@@ -1,0 +1,181 @@
+"""Replies that are still being generated, stored piece by piece so that an interruption doesn't cost them.
+
+work/unfinished/<run>/<chunk>/<attempt>/<n>.seg    what an attempt's replies grew by in a few seconds
+work/unfinished/kept/<sha256>.seg                  what earlier runs have left
+
+Each piece names the one before it, and the first names the request and its prompt's ids. So pieces of two attempts at
+one request can branch but never mix, and a missing file only shortens a reply.
+"""
+
+import hashlib
+import logging
+import uuid
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from itertools import chain, pairwise
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from tracemill.dataset.journal.files import as_segment, decode_segment
+from tracemill.dataset.records import PIECES, Generation
+from tracemill.dataset.storage import Missing, Storage
+from tracemill.dataset.storage.tables import id_lists, ids_in, values
+from tracemill.model.digest import digest
+from tracemill.model.messages import Ids
+
+log = logging.getLogger(__name__)
+
+ROOT = "work/unfinished"
+_KEPT = f"{ROOT}/kept"
+_NO_IDS = np.empty(0, np.int32)
+
+
+class Piece(msgspec.Struct, frozen=True, gc=False):
+    conversation: str
+    key: str
+    continues: str  # the record that the reply extends, or ""
+    after: str
+    link: str
+    session: str
+    ids: Ids
+
+
+class Draft:
+    """The ids that one request has been given so far. The event loop adds to it, while the writer's thread saves it."""
+
+    def __init__(self, conversation: str, key: str, continues: str, prompt: Ids, stored: Sequence[Piece] = ()) -> None:
+        self._request, self._prompt = (conversation, key, continues), prompt
+        self._ids = array("i")
+        self._stretches: list[tuple[str, int]] = []  # each session, and where its ids begin
+        begun = _longest_chain(stored, self._root) if stored else []
+        for piece in begun:
+            self.add(piece.session, piece.ids)
+        self._links, self._saved = [piece.link for piece in begun], self.tokens
+        self.last_stored_tokens = len(begun[-1].ids) if begun else 0
+        self.void = False
+
+    @property
+    def _root(self) -> str:
+        return digest(self._request[1:], hashlib.sha256(self._prompt.tobytes()).hexdigest())
+
+    @property
+    def tokens(self) -> int:
+        return len(self._ids)
+
+    @property
+    def ids(self) -> Ids:
+        return np.frombuffer(self._ids[:], np.int32)
+
+    @property
+    def sessions(self) -> list[str]:
+        return [session for session, _ in self._stretches]
+
+    def add(self, session: str, ids: Ids) -> None:
+        if len(ids) and not (self._stretches and self._stretches[-1][0] == session):
+            self._stretches.append((session, self.tokens))
+        self._ids.frombytes(ids.tobytes())
+
+    def unsaved(self) -> list[Piece]:
+        """What storage has to be told since the last call."""
+        if self.void:
+            links, self._links = self._links, []
+            return [Piece(*self._request, "", link, "", _NO_IDS) for link in links[:1]]
+        tokens, pieces = self.tokens, []
+        for (session, start), (_, end) in pairwise([*self._stretches, ("", tokens)]):
+            if ids := self._ids[max(start, self._saved) : min(end, tokens)]:
+                after = self._links[-1] if self._links else self._root
+                self._links.append(uuid.uuid4().hex)
+                pieces.append(Piece(*self._request, after, self._links[-1], session, np.frombuffer(ids, np.int32)))
+        self._saved = tokens
+        return pieces
+
+
+def encode_pieces(pieces: Sequence[Piece]) -> bytes:
+    columns: dict[str, Any] = {name: [getattr(piece, name) for piece in pieces] for name in PIECES.names}
+    return as_segment(pa.table(columns | {"ids": id_lists(columns["ids"], np.int32)}, PIECES))
+
+
+def chunk_folder(run_id: str, chunk: int) -> str:
+    return f"{ROOT}/{run_id}/{chunk:05d}"
+
+
+def for_chunk(
+    storage: Storage, run_id: str, chunk: int, conversations: Collection[str], retired: set[str]
+) -> dict[str, list[Piece]]:
+    """The pieces that a chunk may go on from, by key. Its run's other chunks have other conversations."""
+    folders = [chunk_folder(run_id, chunk), *(f"{ROOT}/{name}" for name in storage.folders(ROOT) if name != run_id)]
+    keys = [key for folder in folders for key in storage.list(folder)]
+    return _by_key(_read(storage, keys, lambda p: p.conversation in conversations and p.session not in retired))
+
+
+def tidy(storage: Storage, lookup: Callable[[str], Sequence[Generation]], retired: set[str]) -> dict[str, int]:
+    """Put the pieces that are still of use into one file. Returns the tokens of each key's unfinished reply.
+
+    Safe beside a writer: the new file comes first, and only files that went into it are deleted.
+    """
+
+    @cache
+    def finished(key: str, continues: str) -> bool:
+        return any(record.output_tokens and (record.continues or "") == continues for record in lookup(key))
+
+    keys = list(storage.list(ROOT))
+    pieces = _read(storage, keys, lambda p: p.session not in retired and not finished(p.key, p.continues))
+    kept = None
+    if pieces:
+        data = encode_pieces(sorted(pieces, key=lambda piece: (piece.key, piece.link, piece.after)))
+        if (kept := f"{_KEPT}/{hashlib.sha256(data).hexdigest()}.seg") not in keys:
+            storage.put(kept, data)
+    if used := [key for key in keys if key != kept]:
+        storage.delete(used)
+    tokens = {}
+    for key, own in _by_key(pieces).items():
+        roots = {piece.after for piece in own} - {piece.link for piece in own}
+        tokens[key] = max(sum(len(piece.ids) for piece in _longest_chain(own, root)) for root in roots)
+    return tokens
+
+
+def _longest_chain(pieces: Sequence[Piece], root: str) -> list[Piece]:
+    void = {piece.link for piece in pieces if not len(piece.ids)}
+    following = defaultdict(list)
+    for piece in pieces:
+        if piece.link not in void:
+            following[piece.after].append(piece)
+    best: tuple[int, list[Piece]] = (0, [])
+    paths = [best]
+    while paths:
+        tokens, path = paths.pop()
+        best = max(best, (tokens, path), key=lambda found: found[0])
+        paths += [(tokens + len(piece.ids), [*path, piece]) for piece in following[path[-1].link if path else root]]
+    return best[1]
+
+
+def _by_key(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:
+    found = defaultdict(list)
+    for piece in pieces:
+        found[piece.key].append(piece)
+    return dict(found)
+
+
+def _read(storage: Storage, keys: Sequence[str], wanted: Callable[[Piece], bool]) -> list[Piece]:
+    def fetch(key: str) -> list[Piece]:
+        try:
+            table = decode_segment(storage.get(key), f"{storage.uri}/{key}")
+        except Missing:  # another process has just tidied it away
+            return []
+        if table is None:
+            log.warning("%s/%s fails its checksum. Its tokens will be generated again.", storage.uri, key)
+            return []
+        return list(map(Piece, *(values(table[name]) for name in PIECES.names[:-1]), ids_in(table["ids"])))
+
+    found = {}
+    with ThreadPoolExecutor(8) as pool:
+        for start in range(0, len(keys), 64):  # so that what is not wanted doesn't pile up
+            for piece in filter(wanted, chain.from_iterable(pool.map(fetch, keys[start : start + 64]))):
+                found[piece.link, piece.after] = msgspec.structs.replace(piece, ids=piece.ids.copy())
+    return list(found.values())

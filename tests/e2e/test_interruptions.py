@@ -1,0 +1,85 @@
+"""Real SGLang and a real router: kill the server and the client in mid-reply, and the ids are an undisturbed run's."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import pytest
+import requests
+
+from tests.support.project import TRACEMILL, Project, wait_for
+from tests.support.scripted import free_port
+from tracemill.dataset.runs.progress import all_progress
+from tracemill.servers.host.folder import ServerFolder
+from tracemill.steps.run import current_run
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+PROMPTS = ["Write a long story about a lighthouse keeper.", "Explain in detail how bread is made."]
+TOKENS, ROUTER_TIMEOUT = 200, 4
+
+
+@contextmanager
+def router_before(url):
+    port = free_port()
+    flags = {"worker-urls": url, "host": "127.0.0.1", "port": port, "request-timeout-secs": ROUTER_TIMEOUT}
+    flags |= {"prometheus-host": "127.0.0.1", "prometheus-port": free_port(), "health-check-interval-secs": 2}
+    flags |= {"cb-timeout-duration-secs": 2, "log-level": "error"}
+    command = [sys.executable, "-m", "sglang_router.launch_router", *(f"--{k}={v}" for k, v in flags.items())]
+
+    def ready():
+        with suppress(requests.RequestException):
+            return requests.get(f"http://127.0.0.1:{port}/readiness", timeout=5).ok
+
+    with subprocess.Popen(command) as router:
+        try:
+            wait_for(ready, 90)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            router.kill()
+
+
+def test_interrupted_replies_equal_undisturbed_ones(smol, tmp_path, caplog):
+    settings = {
+        "sampling": {"temperature": 0, "max_new_tokens": TOKENS},
+        "validate": {"max_truncated": 1, "checks": {"truncated": "keep", "repetition": "keep"}},
+    }
+    calm = Project(tmp_path, smol, "calm").prompts(PROMPTS).set(server={"launch": {"device": "cpu"}}, **settings)
+    subprocess.run([TRACEMILL, "server", "start", calm.path], check=True)
+    calm.run()
+    expected = sorted(row["input_ids"] for row in calm.rows())
+    assert min(row["output_tokens"] for row in calm.rows()) > TOKENS * 3 // 4
+    (server,) = ServerFolder.launched()
+
+    def arrived(project):
+        run = current_run(project.storage, None)
+        return sum(progress.tokens for progress in all_progress(run.folder)) if run else 0
+
+    def disturbed(name, url):
+        project = Project(tmp_path, smol, name).prompts(PROMPTS).set(**settings)
+        project.set(server={"urls": [url], "hang_timeout": 8})
+        with subprocess.Popen([TRACEMILL, "run", project.path]) as client:
+            try:
+                wait_for(lambda: arrived(project) > 10, 180)
+                before = server.state()
+                os.kill(before.server.pid, signal.SIGKILL)
+                wait_for(lambda: (now := server.state()).start_id != before.start_id and now.phase == "ready", 240)
+                kept = arrived(project)
+                wait_for(lambda: arrived(project) > kept + 40, 180)
+                pieces = project.storage.list("work/unfinished").keys()
+                wait_for(lambda: project.storage.list("work/unfinished").keys() - pieces)
+            finally:
+                client.kill()
+        project.run()
+        manifest = project.manifest
+        assert sorted(row["input_ids"] for row in project.rows()) == expected
+        assert len(manifest.servers) >= 3 and manifest.replay.status == "agrees"
+        assert 0 < arrived(project) < 2 * TOKENS - 50
+        print(name, manifest.spending, manifest.replay)
+
+    url = server.state().command.url
+    disturbed("direct", url)
+    with router_before(url) as router:
+        disturbed("routed", router)
