@@ -301,6 +301,8 @@ class Scripted:
         if sampling.get("ignore_eos"):
             output, finish = (output * most)[:most], {"type": "length", "length": most}
         interval = 1 if b.flavor == "router" else sampling.get("stream_interval", 1)
+        scale = sampling.get("temperature") if b.logprobs == "scaled" else 1
+        scores = body.get("return_logprob") and b.logprobs and logprobs(ids + output, len(ids), scale)
         stream, began, sent = None, time.monotonic(), 0
         if body.get("stream"):
             stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
@@ -319,11 +321,8 @@ class Scripted:
                 self._note(known, given + end)
             deltas = stream is not None and (b.incremental or b.flavor == "vllm")
             answer = self._answer(ids, output[:end], finish if last else None, sent * deltas)
-            if body.get("return_logprob") and b.logprobs:
-                scale = sampling["temperature"] if b.logprobs == "scaled" else 1
-                answer["meta_info"]["output_token_logprobs"] = logprobs(
-                    ids + output[:end], len(ids) + sent * deltas, scale
-                )
+            if scores:
+                answer["meta_info"]["output_token_logprobs"] = scores[sent * deltas : end]
             data, sent = json.dumps(answer), end
             self.bytes_sent += len(data) * real
             if stream is None:
