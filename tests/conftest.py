@@ -82,6 +82,7 @@ def serve(model):
     def start(name="qwen3", /, **behaviour):
         folder = name if isinstance(name, Path) else model(name)
         servers.append(Scripted(Behaviour(str(folder), **behaviour)).start())
+        servers[-1].begun = servers[0].begun  # so that one can go on with another's reply
         return servers[-1]
 
     yield start

@@ -118,10 +118,10 @@ def test_markers_of_several_ids(project_for):
 def test_thinking_that_stays_off_fails_before_any_server(tmp_path, model):
     project = Project(tmp_path, model("qwen3.5-small"))
     with pytest.raises(UsageError, match=r"thinking would be silently ignored.*enable_thinking"):
-        prepare(project.set(model={"template_kwargs": {"thinking": True}}).recipe)
+        prepare(project.set(model={"template_kwargs": {"thinking": True}}).recipe, dry=True)
     (tmp_path / "closed.jinja").write_text("{{ messages[-1].content }}<think></think>")
     with pytest.raises(UsageError, match="Thinking is off"):
-        prepare(project.set(model={"chat_template": "closed.jinja", "template_kwargs": None}).recipe)
+        prepare(project.set(model={"chat_template": "closed.jinja", "template_kwargs": None}).recipe, dry=True)
 
 
 def test_gpt_oss_sees_the_data_sets_date_on_every_night(project_for):
@@ -144,7 +144,7 @@ def test_vllm_is_token_exact_too(project_for):
 
 @pytest.mark.parametrize("name", ["qwen3", "kimi-k2.5", "gpt-oss", "deepseek-r1", "glm-4.7"])
 def test_a_control_string_in_a_users_text_stays_text(tmp_path, model, name):
-    chat = prepare(Project(tmp_path, model(name)).recipe).chat
+    chat = prepare(Project(tmp_path, model(name)).recipe, dry=True).chat
     controls = [piece for piece, is_control in chat.pieces(chat.render([Message("user", "Hi")])) if is_control]
     text = f"Explain {' and '.join([*controls, *chat.spec.markers])} please"
     pieces = chat.pieces(chat.render([Message("user", text)]))

@@ -21,7 +21,7 @@ def with_system(text):
 
 
 def prepared(tmp_path, folder, **model):
-    return prepare(Project(tmp_path, folder).set(model=model).recipe)
+    return prepare(Project(tmp_path, folder).set(model=model).recipe, dry=True)
 
 
 def test_markers_a_wrapper_and_a_switch_that_are_in_no_table(project_for, tmp_path):

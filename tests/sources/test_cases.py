@@ -192,7 +192,7 @@ def test_an_instruction_on_every_benchmark_item_is_no_evidence(project, case, ro
 def test_a_filter_means_what_was_typed(project, name, where, selected):
     project.set(sources=[{"path": str(CASES / name), "where": "WHERE"}])
     project.path.write_text(project.path.read_text().replace("WHERE", where))
-    assert project.planned().plan().sources[name.split(".")[0]].selected == selected
+    assert project.planned().folder.plan().sources[name.split(".")[0]].selected == selected
 
 
 def test_typed_numbers_dates_and_truths(project):

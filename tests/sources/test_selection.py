@@ -90,5 +90,5 @@ def test_benchmark_items_are_removed_by_overlap(project, select):
 def test_chunks_stay_under_airflows_map_limit(project):
     project.prompts(questions(1100)).prompts(questions(1100, start=5000), "other.jsonl")
     project.set(sources=[{"path": "set.jsonl"}, {"path": "other.jsonl"}], generate={"chunk_size": 1})
-    chunks = project.planned().plan().chunks
+    chunks = project.planned().folder.plan().chunks
     assert len(chunks) <= 1024 and sum(chunk.size for chunk in chunks) == 2200

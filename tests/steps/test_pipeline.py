@@ -34,6 +34,7 @@ def test_every_sampling_value_is_sent_and_each_request_has_its_own_seed(project,
     stops = sorted(server.tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"]))
     neutral = {"min_p": 0, "presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
     expected = {"temperature": 0.6, "top_p": 0.5, "top_k": 20, "max_new_tokens": 99, "stop_token_ids": stops}
+    assert all(sampling.pop("stream_interval") <= 1024 for sampling in sent)
     assert sent == [expected | neutral] * 10
     assert sorted(row["sample"] for row in project.rows()) == [0] * 5 + [1] * 5
 

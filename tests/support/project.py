@@ -103,10 +103,12 @@ class Project:
 
     def planned(self):
         run = prepare(self.recipe)
-        for source in run.recipe.sources:
-            stage(run, source.label)
-        plan(run)
-        run.hold.release()  # as if it had been idle for a while
+        try:
+            for source in run.recipe.sources:
+                stage(run, source.label)
+            plan(run)
+        finally:
+            run.hold.release()  # as if it had been idle for a while
         return run
 
     @property

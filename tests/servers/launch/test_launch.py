@@ -20,11 +20,11 @@ from tests.support.hub import Hub
 from tests.support.project import Project, cli, questions, wait_for
 from tests.support.scripted import free_port
 from tracemill.errors import FatalError, TracemillError, UsageError
-from tracemill.servers.addresses import Servers
 from tracemill.servers.host import processes
 from tracemill.servers.host.folder import ServerFolder
 from tracemill.servers.launch.machine import Machine
 from tracemill.servers.launch.runtime import choose_runtime, cpu
+from tracemill.servers.sessions import Sessions
 from tracemill.steps.generate import generate
 from tracemill.steps.serve import start_server, stop_server
 
@@ -227,8 +227,10 @@ def test_the_chunk_goes_on_after(project, trouble):
     with ThreadPoolExecutor() as pool:
         running = pool.submit(project.run)
         for _ in range(2):  # more often than max_restarts: progress in between resets the count
-            done, life = len(project.ledger()), state().life if project.ledger() else None
-            wait_for(lambda done=done, life=life: len(project.ledger()) > done + 3 and state().life != life)
+            done, start_id = len(project.ledger()), state().start_id if project.ledger() else None
+            wait_for(
+                lambda done=done, start_id=start_id: len(project.ledger()) > done + 3 and state().start_id != start_id
+            )
             if trouble == "hang":
                 hang.touch()
             else:
@@ -274,7 +276,7 @@ def test_a_teardown_leaves_a_server_that_another_run_uses(project, model):
 
 @pytest.mark.parametrize("when", ["the weights load", "preflight runs"])
 def test_another_run_of_the_same_recipe_ends_while(project, monkeypatch, when):
-    run, open_session = project.launch({"load_seconds": 2}).planned(), Servers.open_session
+    run, open_session = project.launch({"load_seconds": 2}).planned(), Sessions.open
 
     def after_a_teardown(*arguments, **options):
         stop_server(project.recipe.uri)
@@ -282,7 +284,7 @@ def test_another_run_of_the_same_recipe_ends_while(project, monkeypatch, when):
 
     with ThreadPoolExecutor() as pool, monkeypatch.context() as patch:
         if when == "preflight runs":
-            patch.setattr(Servers, "open_session", after_a_teardown)
+            patch.setattr(Sessions, "open", after_a_teardown)
         setup = pool.submit(start_server, run)
         if when == "the weights load":
             wait_for(project.starts)

@@ -98,7 +98,6 @@ def test_a_later_run_goes_on_from_what_a_killed_one_stored_and_proves_it(slow, s
         getattr(process, end)()
     wait_for(lambda: not server.running)
     other = serve(respond=lengthy)
-    other.begun = server.begun
     project.attach(other).run()
     project.assert_matches(other.replies, 3)
     again = server.generated + other.generated - sum(len(reply["output"]) for reply in other.replies)
@@ -315,7 +314,6 @@ def test_a_budget_ends_the_first_time_that_its_hour_comes(project, hours_ago, sp
 
 def test_the_last_replies_move_from_a_slow_server_to_an_idle_fast_one(tmp_path, model, serve):
     fast, crawling = (serve(respond=lengthy, seconds_per_token=each, slots=4) for each in (0.001, 0.02))
-    crawling.begun = fast.begun
     project = Project(tmp_path, model("qwen3")).attach(fast, crawling).prompts(long_prompts(8, 1500))
     project.set(server={"hang_timeout": 2}).run()
     project.assert_matches(fast.replies, 8)

@@ -84,7 +84,7 @@ class Attempt:
         bench = Workbench(
             chat, self._pool, self._writer.drafts, self._stored, cuts_loops, self._reporter.tokens_arrived
         )
-        self._turns = Turns(run.folder, run.recipe, bench)
+        self._turns = Turns(run.folder, run.recipe, bench, any(prompt.script.follow_ups for prompt in self._prompts))
         self._lease = Lease(servers.folder, servers.owner)
         self._ahead = self._pool.share(self._lease, self._chunk.index, self._reporter.left)
         try:

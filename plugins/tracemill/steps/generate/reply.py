@@ -22,7 +22,7 @@ from tracemill.servers.backends.faults import Corrupt, Fault, Refused
 from tracemill.servers.dispatch.endpoint import Endpoint, Moved
 from tracemill.servers.dispatch.pool import Pool
 
-_MOST_MOVES = 2
+_MOST_MOVES, _STAYS_SECONDS = 2, 0.5
 _LOOK_EVERY = 64  # tokens, for a loop
 
 
@@ -126,7 +126,7 @@ class GrowingReply:
                         if has_begun_to_loop(self.ids, looked, bench.chat.decode):
                             break
                         looked = self.tokens
-                    if movable and (target := bench.pool.faster_than(endpoint)):
+                    if movable and heard - sent > _STAYS_SECONDS and (target := bench.pool.faster_than(endpoint)):
                         break
         except (Fault, asyncio.CancelledError):
             if heard and not finish:

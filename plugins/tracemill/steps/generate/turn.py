@@ -59,14 +59,16 @@ class _Turn:
 
 
 class Turns:
-    def __init__(self, run: RunFolder, recipe: Recipe, bench: Workbench) -> None:
+    def __init__(self, run: RunFolder, recipe: Recipe, bench: Workbench, multi_turn: bool) -> None:
+        """`multi_turn`: a later turn, of any conversation, may build on a reply, so each is kept in memory."""
+        self._multi_turn = multi_turn
         self._bench, chat = bench, bench.chat
         self._run, self._sampling, self._chat, self._model = run, recipe.sampling, chat, chat.spec
         self._courier = Courier(bench.pool, chat, recipe.server.outage_timeout)
         self._replay = recipe.validation.replay
         self.sampled = Counter[bool]()  # for the replay proof: new replies, and continued ones
         self._told_unrenderable = False
-        self._traces: dict[str, Trace] = {}  # a later turn, of any conversation, may build on one
+        self._traces: dict[str, Trace] = {}
         self._openings: dict[str, list[int]] = {}
         self._loading = asyncio.Lock()
 
@@ -103,7 +105,8 @@ class Turns:
             trace = self._record(turn, failure.session, "failed", error=str(failure))
         if turn.reply and len(trace.output_ids):
             self._bench.drafts.discard(turn.reply.draft)
-        self._traces[trace.generation.id] = trace
+        if self._multi_turn:
+            self._traces[trace.generation.id] = trace
         return trace
 
     async def _trace(self, record: Generation) -> Trace:
