@@ -76,3 +76,11 @@ def test_a_runs_chunks_go_in_the_plans_order_and_runs_take_turns():
     for lease, use in leases:
         lease.renew(use)
     assert [lease.renew(use)[0] for lease, use in leases] == [110, 100, 0]
+
+
+@pytest.mark.parametrize(("replies_per_second", "limit"), [(2, 160), (100, 328), (1000, 512)])
+def test_the_queue_holds_two_seconds_of_work_where_replies_end_quickly(replies_per_second, limit):
+    subject = Window(None, load(0, 0, slots=128))
+    for _ in range(replies_per_second):
+        subject.replied(1000, 1, subject.limit)
+    assert settle(subject, steps=1, fits=128) == limit

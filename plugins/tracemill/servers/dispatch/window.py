@@ -9,13 +9,14 @@ STEP_SECONDS = 1.0
 
 # A server may report thousands of slots that its KV cache could never fill, so the window grows into them.
 _GUESSED_SLOTS, _MOST_SLOTS_AT_FIRST, _MOST_SLOTS = 128, 512, 8192
+_QUEUE_SECONDS = 2
 _FULL_CACHE = 0.95
 _TRIAL_GROWTH, _WORTHWHILE_GAIN, _REST_FOR_TRIALS = 1.5, 1.1, 10
 
 
-def _queue(running: int) -> int:
-    """Enough that a slot finds work while the client handles a reply, or hands over to the next chunk."""
-    return max(2, running // 4)
+def _queue(running: int, replies_per_second: float = 0) -> int:
+    """Enough that a slot finds work while the client handles a burst of replies, or hands over to the next chunk."""
+    return max(2, running // 4, min(3 * running, int(_QUEUE_SECONDS * replies_per_second)))
 
 
 class Window:
@@ -24,8 +25,8 @@ class Window:
         self._fixed, self.follows_load = bool(fixed), not fixed and load is not None
         first, most = min(slots, _MOST_SLOTS_AT_FIRST) or _GUESSED_SLOTS, slots or _MOST_SLOTS
         self._slots = slots
-        self._most = most + _queue(most)
-        self._refusals = self._replies = self._tokens = 0
+        self._most_slots, self._most = most, most + _queue(most)
+        self._refusals = self._ended = self._replies = self._tokens = 0
         self._seconds = 0.0
         self._take(WindowSize(fixed or first + _queue(first)))
 
@@ -53,15 +54,19 @@ class Window:
         if load is None or not self.follows_load:
             return
         running, cramped = load.requests - load.waiting, load.cache_use >= _FULL_CACHE
-        wanted = held + (0 if cramped else _queue(running)) - load.waiting
+        # Each chunk sees only its own replies, so the busiest one's figure stands, and fades.
+        rate, self._ended = max(self._ended / STEP_SECONDS, 0.8 * self.size.replies_per_second), 0
+        wanted = held + (0 if cramped else _queue(running, rate)) - load.waiting
         if not load.waiting and not cramped:
             wanted = max(wanted, self.size.requests)  # we may merely have had nothing to send
         # The least keeps another client's long queue from crowding us out.
-        self._take(WindowSize(min(self._most, max(wanted, _queue(running))), time.time()))
+        most = self._most_slots + _queue(self._most_slots, rate)
+        self._take(WindowSize(min(most, max(wanted, _queue(running))), time.time(), replies_per_second=rate))
 
     def replied(self, tokens: int, seconds: float, held: int) -> None:
         """Where the server tells no load: grow for as long as that raises the rate, and try again after a rest."""
         size, now = self.size, time.time()
+        self._ended += 1
         if self._fixed or self.follows_load or now - seconds < max(size.decided, size.rests_until):
             return
         if held < 0.75 * size.requests:

@@ -68,6 +68,7 @@ class WindowSize(msgspec.Struct, frozen=True):
     decided: float = 0
     before: tuple[int, float] | None = None  # on trial: the size and the rate to beat
     rests_until: float = 0
+    replies_per_second: float = 0
 
 
 class Use(msgspec.Struct, frozen=True):
