@@ -1,13 +1,16 @@
 """How many tokens each client keeps of the slot time that it uses, with loops and interruptions and without."""
 
 import shutil
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from benchmarks.clients import CLIENTS, kept_ids, peer_environment
 from benchmarks.harness import Command, Figure, Server, simulated
@@ -55,7 +58,7 @@ def _see_through(command: Command, core: int, server: Server, interrupted_of: in
         while client.poll() != 0:
             time.sleep(0.2)
             if interruptions and server.finished_tokens() >= interruptions[0] * interrupted_of:
-                server.crash() if len(interruptions) == 2 else client.kill()
+                server.crash() if len(interruptions) == 2 else _kill(client)
                 del interruptions[0]
             elif client.poll():  # as its user would
                 if (restarts := restarts + 1) > 3:
@@ -64,4 +67,12 @@ def _see_through(command: Command, core: int, server: Server, interrupted_of: in
                     )
                 client = command.start(core)
     finally:
-        client.kill()
+        _kill(client)
+
+
+def _kill(client: subprocess.Popen[bytes]) -> None:
+    """datatrove has a helper process, which would stay behind."""
+    if client.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            for process in (psutil.Process(client.pid), *psutil.Process(client.pid).children(recursive=True)):
+                process.kill()

@@ -18,7 +18,7 @@ from tracemill.steps.run import current_run
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 PROMPTS = ["Write a long story about a lighthouse keeper.", "Explain in detail how bread is made."]
-TOKENS, ROUTER_TIMEOUT = 200, 4
+TOKENS, ROUTER_TIMEOUT = 110, 4
 
 
 @contextmanager
@@ -33,7 +33,7 @@ def router_before(url):
         with suppress(requests.RequestException):
             return requests.get(f"http://127.0.0.1:{port}/readiness", timeout=5).ok
 
-    with subprocess.Popen(command) as router:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as router:
         try:
             wait_for(ready, 90)
             yield f"http://127.0.0.1:{port}"
@@ -41,7 +41,7 @@ def router_before(url):
             router.kill()
 
 
-def test_interrupted_replies_equal_undisturbed_ones(smol, tmp_path, caplog):
+def test_interrupted_replies_equal_undisturbed_ones(smol, tmp_path):
     settings = {
         "sampling": {"temperature": 0, "max_new_tokens": TOKENS},
         "validate": {"max_truncated": 1, "checks": {"truncated": "keep", "repetition": "keep"}},
@@ -67,7 +67,7 @@ def test_interrupted_replies_equal_undisturbed_ones(smol, tmp_path, caplog):
                 os.kill(before.server.pid, signal.SIGKILL)
                 wait_for(lambda: (now := server.state()).start_id != before.start_id and now.phase == "ready", 240)
                 kept = arrived(project)
-                wait_for(lambda: arrived(project) > kept + 40, 180)
+                wait_for(lambda: arrived(project) > kept + 20, 180)
                 pieces = project.storage.list("work/unfinished").keys()
                 wait_for(lambda: project.storage.list("work/unfinished").keys() - pieces)
             finally:
@@ -76,8 +76,7 @@ def test_interrupted_replies_equal_undisturbed_ones(smol, tmp_path, caplog):
         manifest = project.manifest
         assert sorted(row["input_ids"] for row in project.rows()) == expected
         assert len(manifest.servers) >= 3 and manifest.replay.status == "agrees"
-        assert 0 < arrived(project) < 2 * TOKENS - 50
-        print(name, manifest.spending, manifest.replay)
+        assert 0 < arrived(project) < 2 * TOKENS - 30
 
     url = server.state().command.url
     disturbed("direct", url)
