@@ -16,6 +16,7 @@ BENCHMARKS: dict[str, Callable[[Path], Iterator[Figure]]] = {
     "scheduler": scheduler.under_scheduler,
     **{f"slots-{count}": partial(slots.beside_peers, count) for count in (32, 128, 512)},
     "long-first": slots.long_first,
+    "long-first-slow": slots.long_first_on_half_a_core,
     "no-load-endpoint": slots.no_load_endpoint,
     "unequal-servers": slots.unequal_servers,
     "many-slots": slots.many_slots,

@@ -1,6 +1,7 @@
 """How busy `tracemill run` keeps the slots, and what it costs the client."""
 
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from pathlib import Path
 from statistics import mean
 
 from benchmarks.clients import CLIENTS, peer_environment
-from benchmarks.harness import SPEED, TRACEMILL, Figure, Usage, run_client, simulated
+from benchmarks.harness import SPEED, TRACEMILL, Command, Figure, Usage, run_client, simulated
 from benchmarks.load import Lengths, correlated, long_tailed, write_prompts, write_recipe
 
 PROMPTS, REPEATS = 4000, range(5)
@@ -56,13 +57,23 @@ def beside_peers(slots: int, model: Path) -> Iterator[Figure]:
         yield Figure("Client CPU", result, "below speculators'", cpu["tracemill"] < cpu["speculators"])
 
 
-def long_first(model: Path) -> Iterator[Figure]:
+def long_first_on_half_a_core(model: Path) -> Iterator[Figure]:
+    """Stands in for a processor of half the speed: a busy loop shares the client's core."""
+    spinner = Command([sys.executable, "-c", "while True: pass"], model.parent).start(core=0)
+    try:
+        yield from long_first(model, ", on half a core")
+    finally:
+        spinner.kill()
+        spinner.wait()
+
+
+def long_first(model: Path, remark: str = "") -> Iterator[Figure]:
     shares = []
     for seed in REPEATS:
         lengths = long_tailed(PROMPTS, seed)
         shares.append(one_run(model, "tracemill", 128, lengths, seed, correlated(lengths, 0.7, seed))[0])
     result = f"{mean(shares):.1%} ({min(shares):.1%} to {max(shares):.1%})"
-    yield Figure("Slots busy, 128 slots, with source answers", result, "94%", mean(shares) >= 0.94)
+    yield Figure(f"Slots busy, 128 slots, with source answers{remark}", result, "94%", mean(shares) >= 0.94)
 
 
 def no_load_endpoint(model: Path) -> Iterator[Figure]:

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -14,6 +15,7 @@ import pytest
 from tests.support.project import cli
 from tracemill import pull
 from tracemill.dataset import journal, keys
+from tracemill.dataset.journal import unfinished
 from tracemill.dataset.journal.files import encode_segment, read_generations, read_traces
 from tracemill.dataset.pages import render_report
 from tracemill.dataset.state import DATASET, Notes
@@ -132,3 +134,11 @@ def test_a_flipped_bit_in_a_json_work_file_is_never_believed(sample):
         except FatalError as error:
             named += DATASET in str(error)
     assert named > 0.9 * len(intact)
+
+
+def test_the_stored_pieces_of_an_unfinished_reply_still_join_up(project):
+    data = (Path(__file__).parents[1] / "data/format-1-unfinished.seg").read_bytes()
+    project.storage.put("work/unfinished/earlier/00000/attempt/000000.seg", data)
+    stored = unfinished.for_chunk(project.storage, "later", 0, {"conversation"}, set())
+    draft = unfinished.Draft("conversation", "key", "", np.array([1, 2, 3], np.int32), stored["key"])
+    assert (draft.ids.tolist(), draft.sessions) == ([4, 5, 6, 70000], ["first", "second"])

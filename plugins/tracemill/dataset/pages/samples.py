@@ -13,7 +13,7 @@ from tracemill.model.chat import Chat
 _SHOWN_TOKENS = 1200  # of each run of ids with one mask; the middle is left out
 
 
-class Piece(msgspec.Struct, frozen=True, array_like=True):
+class TextRun(msgspec.Struct, frozen=True, array_like=True):
     text: str
     supervised: bool
     kind: str  # text, control or gap
@@ -25,7 +25,7 @@ class Sample(msgspec.Struct, frozen=True):
     title: str
     reasons: Sequence[str]
     error: str | None
-    parts: dict[str, list[Piece]]
+    parts: dict[str, list[TextRun]]
 
 
 class Samples(msgspec.Struct, frozen=True):
@@ -50,11 +50,11 @@ def sample_of(chat: Chat, trace: Trace, source_id: str, reasons: Sequence[str], 
     spans = spans or (record.prompt_tokens, len(ids))
     thought_end = min(spans[-1], spans[-2] + record.reasoning_tokens)
 
-    def pieces(start: int, end: int, supervised: bool) -> list[Piece]:
+    def pieces(start: int, end: int, supervised: bool) -> list[TextRun]:
         if end - start > _SHOWN_TOKENS:
-            half, gap = _SHOWN_TOKENS // 2, Piece(f"{end - start - _SHOWN_TOKENS:,} more tokens", supervised, "gap")
+            half, gap = _SHOWN_TOKENS // 2, TextRun(f"{end - start - _SHOWN_TOKENS:,} more tokens", supervised, "gap")
             return [*pieces(start, start + half, supervised), gap, *pieces(end - half, end, supervised)]
-        return [Piece(text, supervised, "control" if flag else "text") for text, flag in chat.pieces(ids[start:end])]
+        return [TextRun(text, supervised, "control" if flag else "text") for text, flag in chat.pieces(ids[start:end])]
 
     prompt = [p for n, edges in enumerate(pairwise([0, *spans[:-1]])) for p in pieces(*edges, supervised=n % 2 == 1)]
     parts = {

@@ -41,7 +41,7 @@ class Courier:
     1 strike: sent again as usual, since most crashes are no prompt's fault.
     2 strikes: first asks for one token, alone, which finds a prompt that crashes on being read.
     3 and 4: runs among at most 16, then 4, of its like. 5, or after a crash with no other request in flight: runs
-    alone. A crash while alone convicts.
+    alone. A crash while alone convicts. The first few crashes before which the reply has grown are no strikes.
     """
 
     def __init__(self, pool: Pool, chat: Chat, outage_timeout: float) -> None:

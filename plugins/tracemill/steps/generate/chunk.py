@@ -18,7 +18,7 @@ from tracemill.servers.dispatch.pool import Pool
 from tracemill.servers.host.folder import Lease
 from tracemill.steps.generate.breaker import Breaker, Tripped
 from tracemill.steps.generate.replay import replay
-from tracemill.steps.generate.reply import Workbench
+from tracemill.steps.generate.reply import ChunkResources
 from tracemill.steps.generate.reporter import Reporter
 from tracemill.steps.generate.turn import Turns
 from tracemill.steps.run import Run
@@ -81,10 +81,10 @@ class Attempt:
         chat = await asyncio.to_thread(lambda: run.chat)
         self._writer = journal.Writer(run.storage, run.id, self._chunk.index)
         cuts_loops = run.recipe.validation.policy("repetition") != "keep"
-        bench = Workbench(
+        shared = ChunkResources(
             chat, self._pool, self._writer.drafts, self._stored, cuts_loops, self._reporter.tokens_arrived
         )
-        self._turns = Turns(run.folder, run.recipe, bench, any(prompt.script.follow_ups for prompt in self._prompts))
+        self._turns = Turns(run.folder, run.recipe, shared, any(prompt.script.follow_ups for prompt in self._prompts))
         self._lease = Lease(servers.folder, servers.owner)
         self._ahead = self._pool.share(self._lease, self._chunk.index, self._reporter.left)
         try:

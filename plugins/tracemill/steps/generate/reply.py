@@ -27,7 +27,7 @@ _LOOK_EVERY = 64  # tokens, for a loop
 
 
 @dataclass(frozen=True)
-class Workbench:
+class ChunkResources:
     """What all of a chunk's replies share."""
 
     chat: Chat
@@ -39,14 +39,14 @@ class Workbench:
 
 
 class GrowingReply:
-    def __init__(self, bench: Workbench, conversation: str, request: Request, prompt: Ids, extends: Ids) -> None:
+    def __init__(self, shared: ChunkResources, conversation: str, request: Request, prompt: Ids, extends: Ids) -> None:
         """`extends`: the ids of the record that the request continues."""
-        self._bench, self._request, self._prompt, self._extends = bench, request, prompt, extends
+        self._shared, self._request, self._prompt, self._extends = shared, request, prompt, extends
         self._new_draft = partial(
             Draft, conversation, request.key, request.continues.id if request.continues else "", prompt
         )
-        self.draft = self._new_draft(bench.stored.pop(request.key, ()))
-        bench.drafts.add(self.draft)
+        self.draft = self._new_draft(shared.stored.pop(request.key, ()))
+        shared.drafts.add(self.draft)
         # What a server had made of its next piece when it was interrupted never reached us, so that is an estimate.
         self.lost_tokens = self.draft.last_stored_tokens // 2
         self.logprobs: list[float] = []  # of the first ids; NaN where they were not asked for
@@ -68,7 +68,7 @@ class GrowingReply:
 
     def _drop_draft(self) -> None:
         self.draft.void, self.draft, self.logprobs = True, self._new_draft(), []
-        self._bench.drafts.add(self.draft)
+        self._shared.drafts.add(self.draft)
 
     async def probe(self, endpoint: Endpoint, rid: str) -> None:
         """Have the server read it all, and make one token."""
@@ -78,7 +78,7 @@ class GrowingReply:
 
     async def grow(self, endpoint: Endpoint, cap: int, rid: str) -> FinishReason:
         """Until it ends. If this raises, what has arrived stays, and the next try goes on from there."""
-        if self.tokens and self.ids[-1] in self._bench.chat.spec.stop_ids:
+        if self.tokens and self.ids[-1] in self._shared.chat.spec.stop_ids:
             return "stop"  # it was interrupted just as it ended
         while ask := self._ask(endpoint, cap - self.tokens, rid):
             try:
@@ -97,7 +97,7 @@ class GrowingReply:
 
     def _ask(self, endpoint: Endpoint, wanted: int, rid: str) -> Ask | None:
         """None if the reply so far fills its cap or the server's context."""
-        ids, model, session = [*self._prompt.tolist(), *self.ids.tolist()], self._bench.chat.spec, endpoint.session
+        ids, model, session = [*self._prompt.tolist(), *self.ids.tolist()], self._shared.chat.spec, endpoint.session
         # Asking for more than the context holds is an error, not a shorter reply.
         context, longest = endpoint.context, session.server.max_prompt
         room = min(wanted, context - len(ids) - 1) if context else wanted
@@ -110,7 +110,7 @@ class GrowingReply:
         return Ask(ids, sampling, rid, model.vocab_size, logprobs=self.scored > 0 and session.can_replay)
 
     async def _receive(self, endpoint: Endpoint, ask: Ask) -> FinishReason:
-        bench, sent, before = self._bench, time.monotonic(), self.tokens
+        shared, sent, before = self._shared, time.monotonic(), self.tokens
         heard: float | None = None
         looked, finish, target = before, None, None
         movable = self._moves < _MOST_MOVES and endpoint.pieces.can_continue(ask.sampling)
@@ -122,11 +122,11 @@ class GrowingReply:
                     heard = time.monotonic()
                     if finish := piece.finish_reason:
                         continue  # to the stream's end, which keeps its connection usable
-                    if bench.cuts_loops and self.tokens - looked >= _LOOK_EVERY:
-                        if has_begun_to_loop(self.ids, looked, bench.chat.decode):
+                    if shared.cuts_loops and self.tokens - looked >= _LOOK_EVERY:
+                        if has_begun_to_loop(self.ids, looked, shared.chat.decode):
                             break
                         looked = self.tokens
-                    if movable and heard - sent > _STAYS_SECONDS and (target := bench.pool.faster_than(endpoint)):
+                    if movable and heard - sent > _STAYS_SECONDS and (target := shared.pool.faster_than(endpoint)):
                         break
         except (Fault, asyncio.CancelledError):
             if heard and not finish:
@@ -155,6 +155,6 @@ class GrowingReply:
             self.logprobs += [*[math.nan] * (self.tokens - len(self.logprobs)), *piece.logprobs[: self.scored]]
             self.scored -= count
         self.draft.add(session.id, piece.output_ids)
-        self._bench.on_tokens(count)
+        self._shared.on_tokens(count)
         if count > 1:
-            self._bench.pool.note_progress()
+            self._shared.pool.note_progress()

@@ -27,7 +27,7 @@ from tracemill.servers.backends.faults import Disconnected, Fault, Refused, pati
 from tracemill.servers.backends.rendering import render_on_server, tool_parser
 from tracemill.servers.dispatch.delivery import Courier, Undeliverable
 from tracemill.servers.dispatch.endpoint import Endpoint
-from tracemill.steps.generate.reply import GrowingReply, Workbench
+from tracemill.steps.generate.reply import ChunkResources, GrowingReply
 
 log = logging.getLogger(__name__)
 
@@ -59,12 +59,12 @@ class _Turn:
 
 
 class Turns:
-    def __init__(self, run: RunFolder, recipe: Recipe, bench: Workbench, multi_turn: bool) -> None:
+    def __init__(self, run: RunFolder, recipe: Recipe, shared: ChunkResources, multi_turn: bool) -> None:
         """`multi_turn`: a later turn, of any conversation, may build on a reply, so each is kept in memory."""
         self._multi_turn = multi_turn
-        self._bench, chat = bench, bench.chat
+        self._shared, chat = shared, shared.chat
         self._run, self._sampling, self._chat, self._model = run, recipe.sampling, chat, chat.spec
-        self._courier = Courier(bench.pool, chat, recipe.server.outage_timeout)
+        self._courier = Courier(shared.pool, chat, recipe.server.outage_timeout)
         self._replay = recipe.validation.replay
         self.sampled = Counter[bool]()  # for the replay proof: new replies, and continued ones
         self._told_unrenderable = False
@@ -104,7 +104,7 @@ class Turns:
         except Undeliverable as failure:
             trace = self._record(turn, failure.session, "failed", error=str(failure))
         if turn.reply and len(trace.output_ids):
-            self._bench.drafts.discard(turn.reply.draft)
+            self._shared.drafts.discard(turn.reply.draft)
         if self._multi_turn:
             self._traces[trace.generation.id] = trace
         return trace
@@ -128,7 +128,7 @@ class Turns:
             return self._record(turn, session.id, "no_room", error=error)
         if turn.reply is None:
             turn.reply = GrowingReply(
-                self._bench, turn.prompt.id, turn.request, np.array(turn.ids, np.int32), turn.extends
+                self._shared, turn.prompt.id, turn.request, np.array(turn.ids, np.int32), turn.extends
             )
             turn.stored_tokens = turn.reply.draft.tokens
         reply, turn.resumable = turn.reply, endpoint.pieces.can_continue(self._model.sampling)
