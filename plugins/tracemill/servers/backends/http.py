@@ -58,10 +58,11 @@ class Http:
                 yield [await response.read()]
                 return
             rest = b""
-            async for block in response.content.iter_any():
-                *lines, rest = (rest + block).split(b"\n")
-                if events := [line[5:] for line in lines if line.startswith(b"data:") and b"[DONE]" not in line[:12]]:
+            while not response.content.at_eof():
+                events, rest = _split_events(rest + await response.content.readany())
+                if events:
                     yield events
+                    events.clear()  # one may hold a whole reply, and thousands of streams wait here at once
 
     async def send(self, path: str, body: Any, timeout: float | None) -> tuple[int, bytes]:
         async with self._request(path, body, timeout) as response:
@@ -85,6 +86,12 @@ class Http:
             raise NeverConnected(f"cannot connect ({getattr(error, 'strerror', None) or 'timed out'})") from None
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Disconnected(f"the connection broke ({type(error).__name__})") from None
+
+
+def _split_events(data: bytes) -> tuple[list[bytes], bytes]:
+    """The whole events, and what has arrived of the next."""
+    *lines, rest = data.split(b"\n")
+    return [line[5:] for line in lines if line.startswith(b"data:") and b"[DONE]" not in line[:12]], rest
 
 
 def required(answer: Any, name: str) -> Any:

@@ -59,8 +59,7 @@ class Sglang(Backend):
             async for events in batches:
                 count += len(events)
                 # The last event holds all before it, unless it is an error.
-                for event in events[-2:] if reader.cumulative else events:
-                    piece = reader.read(decoded(event))
+                for piece in map(reader.read, map(decoded, events[-2:] if reader.cumulative else events)):
                     self.tokens_received += len(piece.output_ids)
                     yield piece
                 if interval and count >= 3 and reader.tokens <= interval and piece.finish_reason is None:
