@@ -1,4 +1,4 @@
-"""The `tracemill` command. Each command imports what it needs, so that `--help` is instant."""
+"""The `tracemill` command. Each command imports what it needs, so that `--help` is quick."""
 
 import gc
 import signal
