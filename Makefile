@@ -5,7 +5,7 @@ UV_VERSION := 0.13.15
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: setup demo example test test-slow lint bench
+.PHONY: setup demo example test test-slow test-interruptions lint bench
 
 setup: .venv/.installed
 
@@ -19,7 +19,10 @@ test: setup
 	$(BIN)/pytest -m "not slow" -n 2 --dist loadgroup
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m "slow and not lengthy"
+
+test-interruptions: setup
+	$(BIN)/pytest -m lengthy
 
 lint: setup
 	$(BIN)/ruff check .

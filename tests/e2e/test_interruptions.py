@@ -15,7 +15,7 @@ from tracemill.dataset.runs.progress import all_progress
 from tracemill.servers.host.folder import ServerFolder
 from tracemill.steps.run import current_run
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.lengthy, pytest.mark.timeout(900)]
 
 PROMPTS = ["Write a long story about a lighthouse keeper.", "Explain in detail how bread is made."]
 TOKENS, ROUTER_TIMEOUT = 110, 4
