@@ -42,6 +42,9 @@ def _counts_since(ids: Ids, seen: int, decode: Decode) -> bool:
 
 
 def _counts_upwards(text: str) -> bool:
+    rest = text.encode().translate(None, b"0123456789")
+    if rest.count(rest[len(rest) // 2 :][: len(rest) // 16]) < 2:  # a quick way out for nearly all text
+        return False
     parts = _NUMBER.split(text)[2:-2]  # the first and last number may be cut
     words, digits = parts[::2], parts[1::2]
     if len(digits) < 4 * _CYCLE_ROUNDS or sum(map(len, parts)) < 0.9 * len(text):
