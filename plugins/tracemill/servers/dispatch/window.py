@@ -6,9 +6,10 @@ from tracemill.servers.backends.base import Load
 from tracemill.servers.host.folder import WindowSize
 
 STEP_SECONDS = 1.0
+MOST_SLOTS = 8192
 
 # A server may report thousands of slots that its KV cache could never fill, so the window grows into them.
-_GUESSED_SLOTS, _MOST_SLOTS_AT_FIRST, _MOST_SLOTS = 128, 512, 8192
+_GUESSED_SLOTS, _MOST_SLOTS_AT_FIRST = 128, 512
 _QUEUE_SECONDS = 2
 _FULL_CACHE = 0.95
 _TRIAL_GROWTH, _WORTHWHILE_GAIN, _REST_FOR_TRIALS = 1.5, 1.1, 10
@@ -21,9 +22,9 @@ def _queue(running: int, replies_per_second: float = 0) -> int:
 
 class Window:
     def __init__(self, fixed: int | None, load: Load | None) -> None:
-        slots = min(load.slots, _MOST_SLOTS) if load else 0
+        slots = min(load.slots, MOST_SLOTS) if load else 0
         self._fixed, self.follows_load = bool(fixed), not fixed and load is not None
-        first, most = min(slots, _MOST_SLOTS_AT_FIRST) or _GUESSED_SLOTS, slots or _MOST_SLOTS
+        first, most = min(slots, _MOST_SLOTS_AT_FIRST) or _GUESSED_SLOTS, slots or MOST_SLOTS
         self._slots = slots
         self._most_slots, self._most = most, most + _queue(most)
         self._refusals = self._ended = self._replies = self._tokens = 0

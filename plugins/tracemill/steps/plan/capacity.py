@@ -14,10 +14,11 @@ from tracemill.servers.addresses import Servers
 from tracemill.servers.backends import connect
 from tracemill.servers.backends.base import Backend
 from tracemill.servers.backends.faults import Fault
+from tracemill.servers.dispatch.window import MOST_SLOTS
 from tracemill.servers.launch.parallel import layout, number
 
 _ASK_SECONDS = 5
-_USUAL_CHUNK, _USUAL_SLOTS, _MOST_SLOTS = 1000, 500, 8192
+_USUAL_CHUNK, _USUAL_SLOTS = 1000, 500
 
 
 def chunk_size(recipe: Recipe, servers: Callable[[], Servers], prompts: int) -> int:
@@ -29,7 +30,7 @@ def chunk_size(recipe: Recipe, servers: Callable[[], Servers], prompts: int) -> 
         slots = settings.concurrency or _USUAL_SLOTS * layout(launch.args).replicas
     else:
         slots = settings.concurrency or max(_ask_each(servers(), _slots), default=0)
-    return max(_USUAL_CHUNK, 2 * min(slots, _MOST_SLOTS))
+    return max(_USUAL_CHUNK, 2 * min(slots, MOST_SLOTS))
 
 
 def outgrown_sessions(
