@@ -102,6 +102,7 @@ def run_client(
     command: Sequence[object], folder: Path, env: Mapping[str, str] | None = None, core: int = 0, status: int = 0
 ) -> Usage:
     """Run a command to its end, on one core."""
+    Path("/proc/self/clear_refs").write_text("5")  # forget our own peak memory, which a child would inherit
     began, process = time.monotonic(), Command(command, folder, env).start(core)
     _, ended, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(ended)
