@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.project import ROOT
 from tracemill.errors import FatalError
-from tracemill.servers.launch.runtime import cpu
+from tracemill.servers.host import cpu
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 

@@ -9,7 +9,7 @@ from tests.support.project import Project, cli
 from tests.support.scripted import free_port
 from tracemill.errors import FatalError
 from tracemill.model import files
-from tracemill.servers.launch.runtime import cpu
+from tracemill.servers.host import cpu
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KEY = "sk-real-hush-91"

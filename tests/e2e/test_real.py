@@ -16,10 +16,11 @@ from tracemill.airflow import embedded
 from tracemill.dataset import journal
 from tracemill.errors import FatalError, UsageError
 from tracemill.model.families import FAMILIES
+from tracemill.servers.host import cpu
 from tracemill.servers.host.folder import ServerFolder
 from tracemill.servers.host.processes import port_is_free
 from tracemill.servers.launch.flags import check_flags
-from tracemill.servers.launch.runtime import choose_runtime, cpu
+from tracemill.servers.launch.runtime import choose_runtime
 from tracemill.steps.generate import generate
 
 pytestmark = pytest.mark.xdist_group("sglang")

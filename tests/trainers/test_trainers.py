@@ -12,7 +12,7 @@ import pytest
 from tests.support.project import ROOT, questions
 from tracemill import pull
 from tracemill.errors import FatalError
-from tracemill.servers.launch.runtime import cpu
+from tracemill.servers.host import cpu
 
 pytestmark = pytest.mark.slow
 

@@ -36,7 +36,7 @@ def demo(name: Annotated[str, typer.Argument(help="A shipped recipe, such as smo
     """A shipped recipe, through embedded Airflow and real SGLang. The default one runs on the CPU in minutes."""
     from tracemill.airflow import embedded
     from tracemill.recipe import load_recipe
-    from tracemill.servers.launch.runtime import cpu
+    from tracemill.servers.host import cpu
     from tracemill.steps.serve import stop_server
 
     shipped = {path.stem: path for path in embedded.shipped_dags().glob("recipes/*.yaml")}

@@ -11,8 +11,8 @@ import tests.support.hub
 from tests.support.hub import Hub
 from tests.support.project import Project, cli
 from tracemill.errors import FatalError, UsageError
+from tracemill.servers.host import machine
 from tracemill.servers.host.folder import ServerFolder
-from tracemill.servers.launch import machine
 from tracemill.servers.launch.fit import assess
 from tracemill.steps.prepare import prepare
 
@@ -45,7 +45,7 @@ def host(tmp_path, monkeypatch):
             (tmp_path / "root" / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "root" / name).write_text(text)
         monkeypatch.setattr(machine, "ROOT", tmp_path / "root")
-        monkeypatch.setattr("tracemill.servers.launch.runtime.cpu.require_supported", lambda: None)
+        monkeypatch.setattr("tracemill.servers.host.cpu.require_supported", lambda: None)
         monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=int(gb * 1e9)))
         monkeypatch.setattr("psutil.cpu_count", lambda logical: cores)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed or 2 * cores), raising=False)

@@ -20,10 +20,10 @@ from tests.support.hub import Hub
 from tests.support.project import Project, cli, questions, wait_for
 from tests.support.scripted import free_port
 from tracemill.errors import FatalError, TracemillError, UsageError
-from tracemill.servers.host import processes
+from tracemill.servers.host import cpu, processes
 from tracemill.servers.host.folder import ServerFolder
-from tracemill.servers.launch.machine import Machine
-from tracemill.servers.launch.runtime import choose_runtime, cpu
+from tracemill.servers.host.machine import Machine
+from tracemill.servers.launch.runtime import choose_runtime
 from tracemill.servers.sessions import Sessions
 from tracemill.steps.generate import generate
 from tracemill.steps.serve import start_server, stop_server
@@ -160,7 +160,7 @@ def test_a_cpu_server_starts_as_the_log_says(large_on_a_cpu, caplog):
 def test_a_cpu_server_with_the_first_releases_flags_is_adopted(large_on_a_cpu, monkeypatch):
     project = large_on_a_cpu.launch(device="cpu", port=free_port())
     with monkeypatch.context() as first_release:
-        first_release.setattr("tracemill.servers.launch.runtime.sizing._SMALL_PARAMETERS", 10**15)
+        first_release.setattr("tracemill.servers.launch.sizing._SMALL_PARAMETERS", 10**15)
         start_server(project.planned())
     assert project.run().kind == "published"
     (start,) = project.starts()

@@ -14,9 +14,9 @@ from filelock import FileLock
 from tests.support.hub import Handler, Hub
 from tests.support.project import TRACEMILL, Project, wait_for
 from tracemill.errors import FatalError
+from tracemill.servers.host import cpu
 from tracemill.servers.host.folder import ServerFolder
 from tracemill.servers.host.processes import Process
-from tracemill.servers.launch.runtime import cpu
 
 
 @pytest.fixture

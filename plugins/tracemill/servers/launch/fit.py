@@ -7,13 +7,13 @@ from typing import Any
 from tracemill.errors import FatalError
 from tracemill.model.spec import ModelSpec
 from tracemill.recipe.schema import Launch
-from tracemill.servers.launch import gpus
+from tracemill.servers.host import cpu, gpus
+from tracemill.servers.host.machine import this_machine
 from tracemill.servers.launch.flags import merged_flags
 from tracemill.servers.launch.footprint import Footprint, footprint
-from tracemill.servers.launch.machine import this_machine
 from tracemill.servers.launch.parallel import Layout, layout, number
-from tracemill.servers.launch.runtime import Runtime, choose_runtime, cpu
-from tracemill.servers.launch.runtime.sizing import size_for
+from tracemill.servers.launch.runtime import Runtime, choose_runtime
+from tracemill.servers.launch.sizing import size_for
 
 _OVERRIDE = "TRACEMILL_SKIP_MEMORY_CHECK"
 _ROOMY = 0.85  # weights above this share of a GPU leave little for the KV cache and the activations

@@ -86,7 +86,7 @@ def check_flags(runtime: Runtime, flags: dict[str, Any], stop: threading.Event |
     if passed.exists():
         return
     log.info("Checking the launch flags with SGLang's own parser")
-    script = Path(__file__).with_name("ask_parser.py").read_text()
+    script = Path(processes.__file__).with_name("ask_parser.py").read_text()
     result = processes.run([runtime.python, "-P", "-c", script, *argv], stop, env=runtime.environment())
     try:
         answer = json.loads(result.stdout.splitlines()[-1])

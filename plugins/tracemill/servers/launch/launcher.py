@@ -23,18 +23,17 @@ from tracemill.model import files
 from tracemill.model.digest import digest
 from tracemill.model.spec import ModelSpec
 from tracemill.recipe.schema import Launch, Server
-from tracemill.servers.host import processes
+from tracemill.servers.host import gpus, processes
 from tracemill.servers.host.folder import Command, ServerFolder, State, host_lock
+from tracemill.servers.host.machine import this_machine
 from tracemill.servers.host.processes import Process
 from tracemill.servers.host.supervisor import GRACE_SECONDS
-from tracemill.servers.launch import gpus
+from tracemill.servers.host.weights import weights_folder
 from tracemill.servers.launch.fit import assess
 from tracemill.servers.launch.flags import check_flags, merged_flags, to_argv
 from tracemill.servers.launch.footprint import footprint
-from tracemill.servers.launch.machine import this_machine
 from tracemill.servers.launch.runtime import Runtime, choose_runtime, make_ready
-from tracemill.servers.launch.runtime.sizing import Sizing, size_for, small_flags
-from tracemill.servers.launch.weights import weights_folder
+from tracemill.servers.launch.sizing import Sizing, size_for, small_flags
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,7 @@ from typing import Any
 
 from tracemill.errors import FatalError
 from tracemill.recipe.schema import Launch
-from tracemill.servers.launch import gpus
-from tracemill.servers.launch.runtime import cpu
+from tracemill.servers.host import cpu, gpus
 
 
 @dataclass(frozen=True)

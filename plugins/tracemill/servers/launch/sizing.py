@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tracemill.servers.host.machine import Machine
 from tracemill.servers.launch.footprint import Footprint, bits_of
-from tracemill.servers.launch.machine import Machine
 from tracemill.servers.launch.parallel import layout, number
 
 _SMALL_PARAMETERS = 500_000_000
