@@ -18,7 +18,7 @@ from benchmarks.load import SMOL, write_recipe
 from tracemill.dataset.runs.progress import all_progress
 from tracemill.dataset.storage import open_storage
 from tracemill.recipe.connections import Connections
-from tracemill.servers.launch.launcher import free_port
+from tracemill.servers.host.control import free_ports
 from tracemill.steps.run import current_run
 
 _PROMPTS, _TOKENS, _ROUNDS = 96, 32, 2
@@ -33,7 +33,7 @@ def real_sglang(model: Path) -> Iterator[Figure]:
     prompts = Path(tempfile.mkdtemp(dir=model.parent), "prompts.jsonl")
     lines = (json.dumps({"prompt": f"Tell a long story about {n + 2} sailors."}) + "\n" for n in range(_PROMPTS))
     prompts.write_text("".join(lines))
-    port = free_port("127.0.0.1")
+    port = free_ports("127.0.0.1", 1)
     # Without the prefix cache, or the second client would find its prompts computed already.
     launch = {"launch": {"device": "cpu", "port": port, "args": {"disable_radix_cache": True}}}
     url, ours, bare = f"http://127.0.0.1:{port}", list[float](), list[float]()

@@ -15,7 +15,7 @@ from benchmarks.harness import ROOT, SPEED, Figure, simulated
 from benchmarks.load import long_tailed, write_prompts, write_recipe
 from tracemill.airflow import embedded
 from tracemill.airflow.serving import serving
-from tracemill.servers.launch.launcher import free_port
+from tracemill.servers.host.control import free_ports
 
 _CHUNKS = 21
 _PARSE = """
@@ -40,7 +40,7 @@ def _dags_folder(model: Path) -> Path:
 def under_scheduler(model: Path) -> Iterator[Figure]:
     dags = _dags_folder(model)
     prompts = write_prompts(dags / "recipes/prompts.jsonl", long_tailed(1000 * _CHUNKS))
-    port = free_port("127.0.0.1")
+    port = free_ports("127.0.0.1", 1)
     with simulated(model, 128, SPEED / 2) as server:  # so that a chunk of the default size takes 15 s
         write_recipe(prompts, model, [server.url])
         with serving(dags, port) as (password, _):

@@ -53,15 +53,13 @@ def new_home(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def own_home(new_home, monkeypatch):
-    from tracemill.servers.host.folder import ServerFolder
-    from tracemill.servers.launch.launcher import end_server
+    from tracemill.servers.host import control
 
     folder = new_home()
     monkeypatch.setenv("TRACEMILL_HOME", str(folder))
     yield folder
     monkeypatch.setenv("TRACEMILL_HOME", str(folder))
-    for server in ServerFolder.launched():
-        end_server(server)
+    control.end()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Expected failures. Each message names the cause and the fix, so none needs a traceback."""
 
+from __future__ import annotations
+
 import difflib
 from collections.abc import Iterable
 

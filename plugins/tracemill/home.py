@@ -1,5 +1,7 @@
 """Local state: everything that belongs to this host rather than to a data set."""
 
+from __future__ import annotations
+
 import os
 from pathlib import Path
 
@@ -28,5 +30,5 @@ def replace_file(path: Path, data: bytes) -> None:
 def sweep() -> None:
     """Remove the temporary files that killed processes have left on this host."""
     scratch.sweep_folders()
-    for name in ("servers", "sessions", "spool", "downloads"):
+    for name in ("servers", "sharing", "sessions", "spool", "downloads"):
         scratch.sweep_files(home() / name)

@@ -4,6 +4,8 @@ Each is locked by the process that uses it. The kernel drops that lock however t
 what is abandoned, and remove it.
 """
 
+from __future__ import annotations
+
 import fcntl
 import os
 import re

@@ -12,7 +12,7 @@ import pytest
 from tests.support.airflow import Airflow, DagRun
 from tests.support.project import ROOT, TRACEMILL, Project, cli, wait_for
 from tests.support.scripted import free_port
-from tracemill.servers.host.processes import port_is_free
+from tracemill.servers.host.network import port_is_free
 
 SCENARIOS = (
     *("one_index", "only_failed", "running", "whole", "marked_failed", "worker_killed"),

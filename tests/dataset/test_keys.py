@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.project import Project
 from tracemill.dataset.records import FollowUp, Generation, Prompt, Script
+from tracemill.dataset.runs.results import Mendable
 from tracemill.dataset.state import DATASET
 from tracemill.model.messages import Message, ToolCall
 from tracemill.steps.prepare import prepare
@@ -38,7 +39,7 @@ def key_of(folder, case):
     run.settings = msgspec.structs.replace(run.settings, model=model)
     turn = len(script.follow_ups)
     numbers = case.get("sample", 0), case.get("resample", 0)
-    return run.rules(()).key(Prompt("", "", "", script), turn, PARENT if turn else None, *numbers)
+    return run.rules(Mendable()).key(Prompt("", "", "", script), turn, PARENT if turn else None, *numbers)
 
 
 @pytest.mark.parametrize("case", GOLDEN, ids=lambda case: case["key"][:6] + "-" + case["model"])

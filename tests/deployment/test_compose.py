@@ -17,9 +17,8 @@ from tests.support.airflow import Airflow, DagRun
 from tests.support.project import ROOT, Project, questions, wait_for
 from tests.support.s3 import conda_program
 from tests.support.scripted import free_port
-from tracemill.servers.host.folder import ServerFolder
-from tracemill.servers.host.processes import port_is_free
-from tracemill.servers.launch.launcher import end_server
+from tracemill.servers.host import control
+from tracemill.servers.host.network import port_is_free
 
 pytestmark = pytest.mark.slow
 
@@ -166,8 +165,7 @@ def test_two_workers_that_share_only_s3_finish_a_run_though_one_is_killed(compos
     def stop_servers():
         for name in ("gpu-a", "gpu-b"):
             monkeypatch.setenv("TRACEMILL_HOME", str(tmp_path / name / "tracemill"))
-            for server in ServerFolder.launched():
-                end_server(server)
+            control.end()
 
     with ExitStack() as exits:
         exits.callback(stop_servers)
@@ -194,7 +192,7 @@ def test_two_workers_that_share_only_s3_finish_a_run_though_one_is_killed(compos
         assert "Generating" in airflow.tab(run).text
         kill_tree(workers["gpu-a"])
         monkeypatch.setenv("TRACEMILL_HOME", str(tmp_path / "gpu-a/tracemill"))
-        end_server(ServerFolder.launched()[0])  # as when a host is lost
+        control.end()  # as when a host is lost
         run.gate.unlink()
         assert run.ends() == "success"
         project.assert_matches(project.ledger(), 40)

@@ -10,7 +10,7 @@ import pytest
 from tests.support.scripted import load_tokenizer
 from tracemill.errors import FatalError
 from tracemill.model.tokenizer import AWKWARD_TEXTS
-from tracemill.servers.backends import connect
+from tracemill.servers.backends import Address, connect
 from tracemill.servers.backends.base import Ask
 from tracemill.servers.backends.faults import Absent, Fault, Refused
 
@@ -32,7 +32,7 @@ def target(request, smol_folder, serve):
 
     def ask(question, key=key):
         async def with_client():
-            async with connect(url, key) as client:
+            async with connect(Address(url, key)) as client:
                 return await question(client)
 
         return asyncio.run(with_client())

@@ -3,14 +3,11 @@
 import os
 import signal
 import subprocess
-import sys
-from contextlib import contextmanager, suppress
 
 import pytest
-import requests
 
 from tests.support.project import TRACEMILL, Project, wait_for
-from tests.support.scripted import free_port
+from tests.support.routers import router_before
 from tracemill.dataset.runs.progress import all_progress
 from tracemill.servers.host.folder import ServerFolder
 from tracemill.steps.run import current_run
@@ -19,26 +16,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.lengthy, pytest.mark.timeout(900)]
 
 PROMPTS = ["Write a long story about a lighthouse keeper.", "Explain in detail how bread is made."]
 TOKENS, ROUTER_TIMEOUT = 110, 4
-
-
-@contextmanager
-def router_before(url):
-    port = free_port()
-    flags = {"worker-urls": url, "host": "127.0.0.1", "port": port, "request-timeout-secs": ROUTER_TIMEOUT}
-    flags |= {"prometheus-host": "127.0.0.1", "prometheus-port": free_port(), "health-check-interval-secs": 2}
-    flags |= {"cb-timeout-duration-secs": 2, "log-level": "error"}
-    command = [sys.executable, "-m", "sglang_router.launch_router", *(f"--{k}={v}" for k, v in flags.items())]
-
-    def ready():
-        with suppress(requests.RequestException):
-            return requests.get(f"http://127.0.0.1:{port}/readiness", timeout=5).ok
-
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as router:
-        try:
-            wait_for(ready, 90)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            router.kill()
 
 
 def test_interrupted_replies_equal_undisturbed_ones(smol, tmp_path):
@@ -80,5 +57,5 @@ def test_interrupted_replies_equal_undisturbed_ones(smol, tmp_path):
 
     url = server.state().command.url
     disturbed("direct", url)
-    with router_before(url) as router:
+    with router_before(url, timeout=ROUTER_TIMEOUT) as router:
         disturbed("routed", router)

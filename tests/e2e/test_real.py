@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,9 +19,9 @@ from tracemill.errors import FatalError, UsageError
 from tracemill.model.families import FAMILIES
 from tracemill.servers.host import cpu
 from tracemill.servers.host.folder import ServerFolder
-from tracemill.servers.host.processes import port_is_free
+from tracemill.servers.host.network import port_is_free
 from tracemill.servers.launch.flags import check_flags
-from tracemill.servers.launch.runtime import choose_runtime
+from tracemill.servers.launch.hosts import Host
 from tracemill.steps.generate import generate
 
 pytestmark = pytest.mark.xdist_group("sglang")
@@ -65,7 +66,7 @@ def test_the_dag_launches_sglang_and_publishes_transformers_own_ids_to_s3(
     reference = subprocess.run(
         [cpu.python(), Path(__file__).with_name("reference.py"), smol_folder, "48"],
         input=json.dumps([row["input_ids"][: row["prompt_tokens"]] for row in rows]),
-        env=choose_runtime(project.recipe.server.launch).environment(),
+        env=project.head().interpreter.environment(),
         capture_output=True,
         text=True,
         check=True,
@@ -96,13 +97,17 @@ def test_a_port_that_another_sglang_holds(sglang, smol, tmp_path):
 
 
 def test_sglangs_own_parser_judges_the_flags(sglang, smol, tmp_path):
-    runtime = choose_runtime(Project(tmp_path, smol).set(**sglang.settings).recipe.server.launch)
+    interpreter = Project(tmp_path, smol).set(**sglang.settings).head().interpreter
+
+    def check(flags):
+        check_flags(Host(), interpreter, {"model_path": "model", **flags}, threading.Event())
+
     with pytest.raises(UsageError, match="--attn-dp-size"):
-        check_flags(runtime, {"enable_dp_attention": True})
+        check({"enable_dp_attention": True})
     parsers = [("--reasoning-parser", f.reasoning_parser) for f in FAMILIES]
     parsers += [("--tool-call-parser", f.tool_parser) for f in FAMILIES]
     # argparse checks each occurrence of a flag, so one call covers every family.
-    check_flags(runtime, {"tp_size": [8, *(word for pair in parsers if pair[1] for word in pair)]})
+    check({"tp_size": [8, *(word for pair in parsers if pair[1] for word in pair)]})
 
 
 def test_the_chunk_goes_on_after_sglangs_scheduler_is_killed(sglang, smol, tmp_path, monkeypatch):

@@ -22,9 +22,43 @@ def test_relative_paths_start_at_the_recipe(tmp_path, own_home):
     assert (recipe.server.launch.python, recipe.uri) == (f"{tmp_path}/env/bin/python", f"{own_home}/data/set")
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "dags/recipes").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted([*ROOT.glob("dags/recipes/*.yaml"), *ROOT.glob("examples/*.yaml")]), ids=lambda path: path.stem
+)
 def test_a_stored_recipe_reads_back_the_same(path):
     recipe = load_recipe(path)
+    assert Recipe.model_validate(recipe.stored()) == recipe
+
+
+@pytest.mark.parametrize(
+    ("launch", "message"),
+    [
+        *(
+            ({"ssh": [host]}, "write each host as")
+            for host in ("-oProxyCommand=x", "a b", "a;b", "", None, "a@-b", "a\n")
+        ),
+        ({"ssh": ["a", "a"]}, "listed twice"),
+        ({"ssh": ["a", "b", "c"], "nodes": 2}, "list that many hosts"),
+        ({"nodes": 2}, "list that many hosts"),
+        ({"ssh": ["a", "b"], "slurm": {}}, "the login node"),
+        ({"ssh_config": "config"}, "no effect without ssh"),
+        ({"prefill": {}}, "both prefill and decode"),
+        ({"prefill": {}, "decode": {}, "replicas": 2}, "can't be combined"),
+        ({"prefill": {"args": {"api_key": "x"}}, "decode": {}}, "is a secret"),
+        ({"slurm": {"time": 720}}, "with its unit"),
+        ({"slurm": {"time": "12:00:00"}}, "with its unit"),
+        ({"slurm": {"args": {"job-name": "x"}}}, "tracemill's to set"),
+    ],
+)
+def test_a_launch_that_makes_no_sense_is_refused(tmp_path, launch, message):
+    with pytest.raises(UsageError, match=message):
+        load(tmp_path, server={"launch": launch})
+
+
+def test_a_path_in_a_remote_hosts_home_is_left_to_that_host(tmp_path):
+    launch = {"ssh": "root@10.0.0.2:2222", "python": "~/env/bin/python", "slurm": {"time": "12h"}}
+    recipe = load(tmp_path, server={"launch": launch})
+    assert (recipe.server.launch.python, recipe.server.launch.ssh) == ("~/env/bin/python", ["root@10.0.0.2:2222"])
     assert Recipe.model_validate(recipe.stored()) == recipe
 
 

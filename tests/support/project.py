@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import yaml
@@ -13,6 +14,7 @@ from tracemill.dataset.storage import open_storage
 from tracemill.dataset.versions.reader import open_version
 from tracemill.dataset.versions.verify import verify
 from tracemill.recipe import load_recipe
+from tracemill.servers.host.survey import survey
 from tracemill.steps.pipeline import run_recipe
 from tracemill.steps.plan import plan
 from tracemill.steps.prepare import prepare
@@ -100,6 +102,14 @@ class Project:
 
     def run(self):
         return run_recipe(self.recipe)
+
+    def topology(self):
+        with closing(prepare(self.recipe, dry=True).servers()) as servers:
+            return servers.topology
+
+    def head(self):
+        """The first process that a launch on this host would start."""
+        return self.topology().deployments([survey()])[0][0]
 
     def planned(self):
         run = prepare(self.recipe)

@@ -87,7 +87,8 @@ def free_port():
 
 
 class Scripted:
-    def __init__(self, behaviour, port=None, own_process=False):
+    def __init__(self, behaviour, port=None, own_process=False, host="127.0.0.1"):
+        self._host = host
         self.b, self.port, self.own_process = behaviour, port or free_port(), own_process
         self.url = f"http://127.0.0.1:{self.port}"
         self.tokenizer = load_tokenizer(behaviour.model)
@@ -119,7 +120,7 @@ class Scripted:
         self._runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01)
         await self._runner.setup()
         self.started = time.time()
-        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=2048).start()
+        await web.TCPSite(self._runner, self._host, self.port, backlog=2048).start()
 
     async def _down(self):
         runner, self._runner = self._runner, None
@@ -161,6 +162,8 @@ class Scripted:
             return web.Response(text="".join(f'vllm:{key}{{engine="0"}} {n}.0\n' for key, n in values.items()))
         if b.fails == path:
             return error(500, "Internal Server Error")
+        if b.flavor == "router" and path == "/workers":
+            return web.json_response({"workers": [{"worker_type": "regular", "is_healthy": True}]})
         if b.flavor == "router" and path in ROUTER_LACKS:
             return web.Response(status=404)
         if b.flavor == "vllm" and path not in (
@@ -187,6 +190,7 @@ class Scripted:
         card = {"id": name, "owned_by": b.flavor} | ({} if b.flavor == "router" else {"max_model_len": b.context})
         model_type = json.loads(Path(b.model, "config.json").read_text())["model_type"]
         model = {"model_path": name, "model_type": model_type, "weight_version": b.weight_version}
+        model |= {"disaggregation_mode": b.flags.get("disaggregation_mode", "null")}
         flags = {"allow_auto_truncate": False, "api_key": b.api_key, "internal_states": [{"api_key": b.api_key}]}
         answers = {
             "/v1/loads": lambda: {"process_start_time": self._worker_start(), "loads": [load]},

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import urlsplit
 
 from tracemill.errors import UsageError
-from tracemill.recipe.connections import Connections, Login, suited_to_its_store
+from tracemill.recipe.connections import Connections, Login, SshLogin, suited_to_its_store
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -25,6 +25,16 @@ class AirflowConnections(Connections):
                 u if re.search(r":\d+$", u.netloc) else u._replace(netloc=f"{u.netloc}:{connection.port}") for u in urls
             ]
         return Login(",".join(url.geturl() for url in urls), connection.password or None)
+
+    def ssh_login(self, name: str) -> SshLogin:
+        """The fields of the SSH provider's connections, without that provider."""
+        connection = _connection(name)
+        if not connection.host:
+            raise UsageError(f"The connection {name!r} has no host. Give it one, such as gpu1.")
+        extra = connection.extra_dejson
+        keys = {field: extra.get(field) for field in ("key_file", "host_key", "private_key")}
+        password = extra.get("private_key_passphrase") or connection.password
+        return SshLogin(connection.host.strip(), connection.login, connection.port, password=password, **keys)
 
     def s3_client(self, name: str | None) -> S3Client:
         if name is None:

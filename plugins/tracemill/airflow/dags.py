@@ -73,7 +73,7 @@ def _add_tasks(dag: DAG, path: Path, chunks: Generate, server: Server, refusal: 
     }
     at_server = retrying | ({"queue": server.queue} if server.queue else {})
     # With 512 slots, a chunk's longest reply lasts while the next three or four chunks are sent.
-    enough = min(MOST_PARALLEL_CHUNKS, 3 + 3 * len(server.urls or [None]))
+    enough = min(MOST_PARALLEL_CHUNKS, 3 + 3 * (server.launch.sites if server.launch else len(server.urls or [None])))
     with dag:
         prepare = ops.PrepareOperator(task_id="prepare", recipe=str(path), refusal=refusal, **retrying)
         stage = ops.StageOperator.partial(task_id="stage", map_index_template="{{ task.source }}", **retrying).expand(

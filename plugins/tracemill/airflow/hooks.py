@@ -29,14 +29,14 @@ class SGLangHook(BaseHook):
     def describe(self) -> dict[str, ServerInfo]:
         """What each server says of itself, by URL. Raises TracemillError unless all are healthy."""
         from tracemill.servers.addresses import connection_servers
-        from tracemill.servers.backends import connect
+        from tracemill.servers.backends import Address, connect
         from tracemill.servers.backends.faults import Busy, Fault
 
         urls, key = connection_servers(AirflowConnections(), self.sglang_conn_id)
 
         async def ask(url: str) -> ServerInfo:
             try:
-                async with connect(url, key) as client:
+                async with connect(Address(url, key)) as client:
                     if not await client.healthy():
                         raise Busy("it is starting, or not healthy")
                     return await client.describe()

@@ -25,7 +25,7 @@ R = TypeVar("R")
 
 # XCom keys, which the Traces tab reads too.
 RUN_KEY, FAILURE_KEY = "run", "failure"
-_SEAL_KEY = "secret_key"
+_SEAL_KEY, _PLACES_KEY = "secret_key", "hosts"
 
 
 def dataset_asset(name: str) -> Asset:
@@ -77,6 +77,13 @@ class _Step(BaseOperator):
             run.reveal(unseal(run.folder, self._from_prepare(context, _SEAL_KEY)))
         return run
 
+    def _stop_servers(self, context: Context) -> None:
+        from tracemill.steps.serve import stop_server
+
+        uri = self._ref(context)["uri"]
+        places = context["ti"].xcom_pull(self.prepare_task_id, key=_PLACES_KEY, map_indexes=-1)
+        stop_server(uri, places or (), AirflowConnections())
+
     def _perform(self, context: Context, step: Callable[..., R], *arguments: Any) -> R:
         from tracemill.steps.run import perform
 
@@ -95,12 +102,15 @@ class PrepareOperator(_Step):
     def _step(self, context: Context) -> list[str]:
         from tracemill.airflow.trigger import begin_run
         from tracemill.dataset.runs.sealed import seal
+        from tracemill.servers.launch.places import places_of
 
         if self.refusal:
             raise FatalError(self.refusal)
         run = begin_run(self.recipe, context, self.executor, self._stop)
         if run.secrets:
             context["ti"].xcom_push(_SEAL_KEY, seal(run.folder, run.secrets))
+        if places := places_of(run.recipe.server.launch):
+            context["ti"].xcom_push(_PLACES_KEY, places)
         context["ti"].xcom_push(RUN_KEY, run.ref)
         return [source.label for source in run.recipe.sources]
 
@@ -145,9 +155,7 @@ class GenerateOperator(_Step):
 
 class StopServerOperator(_Step):
     def _step(self, context: Context) -> None:
-        from tracemill.steps.serve import stop_server
-
-        stop_server(self._ref(context)["uri"])
+        self._stop_servers(context)
 
 
 class ValidateOperator(_Step):
@@ -179,10 +187,9 @@ class FinishOperator(_Step):
     def _step(self, context: Context) -> dict[str, str]:
         from tracemill.steps.finish import announcement, finish
         from tracemill.steps.pipeline import conclude
-        from tracemill.steps.serve import stop_server
 
         # Clearing only failed tasks reruns a chunk without its teardown.
-        stop_server(self._ref(context)["uri"])
+        self._stop_servers(context)
         run = self._run(context)
         outcome = (conclude if self.publish_if_skipped and self._publish_stays_skipped(context) else finish)(run)
         if news := announcement(run, outcome):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import shlex
+from contextlib import closing
 from pathlib import Path
 from posixpath import dirname
 from typing import TYPE_CHECKING, Annotated
@@ -86,8 +86,8 @@ def _current_run(recipe: Path) -> Run | None:
 
 def check(recipe: RecipeFile) -> None:
     """Dry run: sources, a rendered prompt, the launch command and the work left. Needs no GPU, writes nothing."""
+    from tracemill.cli.launch import show_launch
     from tracemill.recipe import load_recipe
-    from tracemill.servers.launch.fit import assess
     from tracemill.servers.sessions import clamped
     from tracemill.steps.plan import plan
     from tracemill.steps.prepare import prepare
@@ -110,16 +110,12 @@ def check(recipe: RecipeFile) -> None:
     arguments = f"; the template is given {json.dumps(model.template_kwargs)}" if model.template_kwargs else ""
     say(f"Replies:  {model.reasoning}{arguments}")
     say(f"Sampling: {', '.join(f'{name} {value}' for name, value in model.sampling.items())}")
-    if launcher := servers.launcher:
-        argv = launcher.argv(launcher.launch.model_path or model.path, launcher.launch.port or "PORT")
-        say(f"Launch:   {shlex.join(argv)}")
-        fit = assess(model, launcher.launch, run.hub_token)
-        for sentences, style in ((fit.notes, ""), (fit.warnings, "yellow"), (fit.problems, "red")):
-            for sentence in sentences:
-                say(f"{'A launch on this host would be refused. ' * (style == 'red')}{sentence}", style)
-    else:
-        say(f"Attach:   {', '.join(servers.urls)}")
-    context = (launcher and launcher.flags.get("context_length")) or model.context
+    context = model.context
+    with closing(servers):
+        if servers.launch:
+            context = show_launch(servers) or context
+        else:
+            say(f"Attach:   {', '.join(servers.urls)}")
     if clamp := clamped(run.recipe.sampling, context, prompt_tokens):
         say(clamp, "yellow")
     left, selected = sum(c.size for c in planned.chunks), sum(s.selected for s in planned.sources.values())
@@ -160,6 +156,8 @@ def status(recipe: RecipeFile) -> None:
     say(f"{line(view.overall)}; {sum(c.state == 'done' for c in view.chunks)} of {len(view.chunks)} chunks{pace}")
     for part in (*view.sources, *(chunk for chunk in view.chunks if chunk.state not in ("done", "waiting"))):
         say(f"  {part.label}: {line(part)}{f' ({part.state})' if part.state else ''}")
+    for wait in view.waits:
+        say(wait, "yellow")
     for session in view.sessions:
         results = ", ".join(f"{c.name} {c.status}" for c in session.preflight if c.status in ("failed", "warning"))
         say(f"Server session {session.id} at {session.url}: preflight {results or 'passed'}")

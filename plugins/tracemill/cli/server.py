@@ -1,98 +1,124 @@
-"""Commands for the servers that tracemill launches on this host."""
+"""Commands for the servers that tracemill launches, on this host and on others."""
 
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from tracemill.airflow.connections import AirflowConnections
 from tracemill.cli.runs import RecipeFile
 from tracemill.cli.terminal import say
-from tracemill.errors import FatalError, UsageError
+from tracemill.errors import FatalError, TracemillError, UsageError
 
 if TYPE_CHECKING:
-    from tracemill.servers.host.folder import ServerFolder, State
+    from tracemill.servers.launch.hosts import Host
+    from tracemill.servers.launch.inventory import Inventory
 
-app = typer.Typer(help="Start, inspect and stop this host's SGLang servers.", no_args_is_help=True)
+R = TypeVar("R")
 
-Which = Annotated[Path | None, typer.Argument(metavar="[RECIPE]", help="Only the server of this recipe's model.")]
+app = typer.Typer(help="Start, inspect and stop the SGLang servers that tracemill launches.", no_args_is_help=True)
+
+Which = Annotated[
+    Path | None, typer.Argument(metavar="[RECIPE]", help="Only the servers of this recipe's model, on its hosts.")
+]
 
 _BY_HAND = "`tracemill server start`"
 
 
 @app.command()
 def start(recipe: RecipeFile) -> None:
-    """Launch the recipe's server, preflight it, and leave it up until `server stop`. Runs adopt it."""
+    """Launch the recipe's servers, preflight them, and leave them up until `server stop`. Runs adopt them."""
     from tracemill.recipe import load_recipe
+    from tracemill.servers.launch.places import places_of
     from tracemill.steps.prepare import prepare
-    from tracemill.steps.serve import check_servers, stop_server
+    from tracemill.steps.serve import check_servers, starting, stop_server
 
     loaded = load_recipe(recipe)
     if loaded.server.launch is None:
         raise UsageError(f"{recipe} attaches to a server, so there is none to start. Give it server.launch.")
     run = prepare(loaded, connections=AirflowConnections(), dry=True)
     try:
-        (session,) = check_servers(run, threading.Event(), owner=f"{_BY_HAND}, starting")
-        run.servers().folder.claim(_BY_HAND, None)
+        sessions = check_servers(run, threading.Event(), keep_for=_BY_HAND)
     finally:
-        stop_server(f"{_BY_HAND}, starting")
-    say(f"{loaded.model.path} is served at {session.url}")
+        stop_server(starting(_BY_HAND), places_of(loaded.server.launch), run.connections)
+    for session in sessions:
+        say(f"{loaded.model.path} is served at {session.url}")
 
 
 @app.command()
 def status(recipe: Which = None) -> None:
-    """Each server's state, address and users."""
-    servers = [(folder, state) for folder, state in _servers(recipe) if state.running or state.error]
-    for folder, state in servers:
-        if state.running:
-            pid = state.server.pid if state.server else "none yet"
-            say(f"{state.command.model}: {state.phase} at {state.command.url}", "bold")
-            say(f"  pid {pid}, {state.restarts} restarts, used by {', '.join(folder.users()) or 'nothing'}")
-        else:
-            say(f"{state.command.model}: failed. {(state.error or '').splitlines()[0]}", "red")
-        say(f"  log: {folder.log}")
-    if not any(state.running for _, state in servers):
+    """Each server's state, address and users, and each Slurm job's."""
+    from tracemill.dataset.runs.progress import duration
+
+    found, errors = _at_each(recipe, lambda inventory: inventory)
+    for inventory in found:
+        for job in inventory.jobs:
+            wait = f" for {duration(job.waited)} ({job.reason})" * (job.state == "PENDING")
+            say(f"{job.model}: Slurm job {job.id} is {job.state.lower()}{wait}", "bold")
+        for host, report, state in inventory.servers:
+            title = state.command.title + f" on {host.name}" * bool(host.name)
+            if report.running:
+                pid = state.server.pid if state.server else "none yet"
+                say(f"{title}: {state.phase} at {state.command.url}", "bold")
+                say(f"  pid {pid}, {state.restarts} restarts, used by {', '.join(report.users) or 'nothing'}")
+            elif state.error:
+                say(f"{title}: failed. {state.error.splitlines()[0]}", "red")
+            if report.running or state.error:
+                say(f"  log: {report.log}")
+    if not errors and not any(inventory.active for inventory in found):
         say("No server is running.")
+    _complain(errors)
 
 
 @app.command()
 def logs(recipe: Which = None, lines: Annotated[int, typer.Option("--lines", "-n", min=1)] = 100) -> None:
-    """The end of the log of the server that wrote last."""
-    folders = [folder for folder, _ in _servers(recipe) if folder.log.exists()]
-    if not folders:
-        raise FatalError("No such server has been started on this host.")
-    say(max(folders, key=lambda folder: folder.log.stat().st_mtime).log_tail(lines))
+    """The end of each running server's log, or else of the one that was written last."""
+    found, errors = _at_each(recipe, lambda inventory: inventory.logs(lines))
+    every = [log for each in found for log in each]
+    shown = [log for log in every if log.running] or sorted(every, key=lambda log: log.written)[-1:]
+    for log in shown:
+        if len(shown) > 1:
+            say(log.title, "bold")
+        say(log.tail)
+    _complain(errors)
+    if not shown:
+        raise FatalError("No such server has been started from this host.")
 
 
 @app.command()
 def stop(
     recipe: Which = None,
-    force: Annotated[bool, typer.Option("--force", help="Stop it even while chunks are using it.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Stop them even while chunks are using them.")] = False,
 ) -> None:
     """Stop the servers, and make sure that their processes are gone and their ports free."""
-    from tracemill.servers.host.folder import host_lock
-    from tracemill.servers.launch.launcher import end_server
-
-    with host_lock():
-        servers = _servers(recipe)
-        for folder, state in servers:
-            if state.running and folder.leases() and not force:
-                raise FatalError(
-                    f"{state.command.model} is in use by {', '.join(folder.users())}. Add --force to stop it."
-                )
-        if not any(state.running for _, state in servers):
-            say("No server is running.")
-        for folder, _ in servers:
-            end_server(folder)
+    stopped, errors = _at_each(recipe, lambda inventory: inventory.stop(force))
+    if not errors and not any(stopped):
+        say("No server is running.")
+    _complain(errors)
 
 
-def _servers(recipe: Path | None) -> list[tuple[ServerFolder, State]]:
+def _at_each(recipe: Path | None, work: Callable[[Inventory], R]) -> tuple[list[R], list[TracemillError]]:
+    """On this host and the recipe's. Without a recipe, on those where a launch from here may have left a server."""
     from tracemill.recipe import load_recipe
-    from tracemill.servers.host.folder import ServerFolder
+    from tracemill.servers.launch import places
+    from tracemill.servers.launch.inventory import inventory
 
-    model = load_recipe(recipe).model.path if recipe else None
-    found = ((folder, folder.state()) for folder in ServerFolder.launched())
-    return [(folder, state) for folder, state in found if state and model in (None, state.command.model)]
+    loaded = load_recipe(recipe) if recipe else None
+
+    def at(place: places.Place, host: Host) -> R:
+        with inventory(place, host, loaded.model.path if loaded else None) as found:
+            return work(found)
+
+    remote = places.places_of(loaded.server.launch) if loaded else places.remembered()
+    results = places.at_each([places.HERE, *remote], AirflowConnections(), at)
+    errors = [result for result in results if isinstance(result, TracemillError)]
+    return [result for result in results if not isinstance(result, TracemillError)], errors
+
+
+def _complain(errors: list[TracemillError]) -> None:
+    if errors:
+        raise FatalError("\n".join(map(str, errors)))

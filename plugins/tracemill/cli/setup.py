@@ -37,6 +37,7 @@ def demo(name: Annotated[str, typer.Argument(help="A shipped recipe, such as smo
     from tracemill.airflow import embedded
     from tracemill.recipe import load_recipe
     from tracemill.servers.host import cpu
+    from tracemill.servers.launch.places import places_of
     from tracemill.steps.serve import stop_server
 
     shipped = {path.stem: path for path in embedded.shipped_dags().glob("recipes/*.yaml")}
@@ -48,7 +49,8 @@ def demo(name: Annotated[str, typer.Argument(help="A shipped recipe, such as smo
     try:
         embedded.run_dag(embedded.shipped_dags(), f"tracemill_{recipe.name}")
     finally:
-        stop_server(recipe.uri)  # an interrupt skips the DAG's teardown
+        # An interrupt skips the DAG's teardown.
+        stop_server(recipe.uri, places_of(recipe.server.launch))
     data.show(recipe.uri, rows=1)
 
 
@@ -60,8 +62,10 @@ def up(
 ) -> None:
     """Airflow with its UI, on loopback and SQLite, with the recipes loaded. Ctrl-C stops it."""
     from tracemill.airflow import embedded
+    from tracemill.airflow.connections import AirflowConnections
     from tracemill.airflow.serving import serving
     from tracemill.recipe import load_recipe
+    from tracemill.servers.launch.places import places_of, remembered
     from tracemill.steps.serve import stop_server
 
     folder = (dags or embedded.shipped_dags()).absolute()
@@ -74,4 +78,6 @@ def up(
     # Servers are detached, and the runs that were using them have just been stopped.
     for path in folder.rglob("*.y*ml"):
         with suppress(UsageError):
-            stop_server(load_recipe(path).uri)
+            recipe = load_recipe(path)
+            places = [place for place in places_of(recipe.server.launch) if place in remembered()]
+            stop_server(recipe.uri, places, AirflowConnections())

@@ -9,6 +9,7 @@ import msgspec
 
 from tracemill.dataset.keys import generation_key, row_id, settings_key
 from tracemill.dataset.records import FollowUp, Generation, Prompt, Verdict
+from tracemill.dataset.runs.results import Mendable
 from tracemill.dataset.runs.settings import Settings
 from tracemill.model.messages import Message
 from tracemill.recipe.schema import Sampling, Validate
@@ -40,11 +41,8 @@ class Finished(msgspec.Struct, frozen=True):
 class Rules:
     """The settings that decide how a conversation goes on."""
 
-    def __init__(
-        self, settings: Settings, sampling: Sampling, validation: Validate, outgrown: Sequence[str] = ()
-    ) -> None:
-        """`outgrown`: sessions whose context was shorter than that of this run's servers."""
-        self.outgrown = frozenset(outgrown)
+    def __init__(self, settings: Settings, sampling: Sampling, validation: Validate, mendable: Mendable) -> None:
+        self.outgrown, self.unparsed = frozenset(mendable.outgrown), frozenset(mendable.unparsed)
         model, self.sampling, self.validation = settings.model, sampling, validation
         self.run_id = settings.run
         self._settings, *self._earlier = (
@@ -130,10 +128,10 @@ def rows_of(prompt: Prompt, sample: int, finished: Finished, rules: Rules) -> li
 
 
 def _standing(records: Sequence[Generation], rules: Rules, contested: list[str]) -> tuple[Generation | None, bool]:
-    """The record that counts for a key, and whether what cut it short no longer would."""
+    """The record that counts for a key, and whether this run's servers can add to it."""
     if not records:
         return None, False
-    if len(records) == 1 and records[0].finish_reason == "stop" and not records[0].continues:
+    if len(records) == 1 and records[0].finish_reason == "stop" and not (records[0].continues or rules.unparsed):
         return records[0], False  # nearly always
     ordered = sorted(records, key=lambda record: (record.created, record.id))
     replies = [record for record in ordered if record.output_tokens]
@@ -156,6 +154,8 @@ def _standing(records: Sequence[Generation], rules: Rules, contested: list[str])
     has_room = cap > best.cap or (cap > best.output_tokens and best.session in rules.outgrown)
     if best.finish_reason == "loop":
         return best, "repetition" not in rules.reasons(best.faults) and setback is None
+    if best.finish_reason == "stop":  # its ids are whole, so going on from them only parses its calls
+        return best, "tool_call_invalid" in best.faults and best.session in rules.unparsed and setback is None
     return best, best.finish_reason == "length" and has_room and setback is None
 
 

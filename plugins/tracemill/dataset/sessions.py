@@ -11,10 +11,10 @@ from tracemill import home
 from tracemill.dataset.runs.folder import RunFolder, RunRef
 from tracemill.dataset.storage import Storage, documents
 from tracemill.model.digest import digest
-from tracemill.recipe.schema import Launch
+from tracemill.recipe.launch import Launch
 
 LEAST_TOLERANCE = 0.04  # of the replay proof
-REPLAY = "replay"  # the name of its preflight check
+REPLAY, TOOL_PARSER = "replay", "tool parser"  # the names of two preflight checks
 Status = Literal["passed", "warning", "failed", "not checked"]
 
 
@@ -30,6 +30,8 @@ class ServerInfo:
     context: int | None = None
     max_prompt: int | None = None
     weight_version: str | None = None
+    tool_parser: str | None = None  # which a router tells too
+    side: str | None = None  # "prefill" or "decode", if it is only that part of a server
 
     @property
     def room(self) -> int | None:
@@ -61,6 +63,10 @@ class Session(msgspec.Struct, frozen=True):
     def can_replay(self) -> bool:
         return any(check.name == REPLAY and check.status != "not checked" for check in self.preflight)
 
+    @property
+    def parses_calls(self) -> bool:
+        return any(check.name == TOOL_PARSER and check.status == "passed" for check in self.preflight)
+
 
 def read_session(storage: Storage, session_id: str) -> Session | None:
     return documents.read(storage, f"work/sessions/{session_id}.json", Session)
@@ -91,4 +97,7 @@ def store_session(run: RunFolder, name: str, session: Session, ref: RunRef) -> N
 
 
 def launch_digest(launch: Launch | None) -> str | None:
-    return digest(sorted(launch.args.items())) if launch else None
+    if launch is None:
+        return None
+    sides = (sorted(side.args.items()) for side in (launch.prefill, launch.decode) if side)
+    return digest(sorted(launch.args.items()), *sides)

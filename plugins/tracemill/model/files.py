@@ -4,37 +4,25 @@ import hashlib
 import json
 import logging
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from tracemill import home
+from tracemill import home, scratch
 from tracemill.errors import TracemillError, UsageError
 from tracemill.model.digest import digest
+from tracemill.model.weight_files import SMALL_FILES, WeightFile, local_weights, weight_names
 
 log = logging.getLogger(__name__)
 
-# All that a worker needs: config, tokenizer, template and the code behind them.
-SMALL_FILES = ["*.json", "merges.txt", "vocab.txt", "*.model", "*.tiktoken", "*.jinja", "*.py"]
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tokenization_*.py")
 _TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # Saving a model again rewrites these keys without changing the model.
 _INCIDENTAL = {"transformers_version", "_name_or_path", "name_or_path", "_commit_hash", "chat_template"}
-_SAMPLED = "sampled-"
-_SAMPLED_BLOCKS, _BLOCK_BYTES = 64, 1 << 14
-
-
-class WeightFile(msgspec.Struct, frozen=True):
-    name: str
-    size: int
-    hash: str
-
-    def matches(self, local: "WeightFile") -> bool:
-        """The Hub's hash can't be compared with a local copy without reading it all, but its size can."""
-        return self.size == local.size and (self.hash == local.hash or not self.hash.startswith(_SAMPLED))
+_COPY = "copy-"
 
 
 class _Listing(msgspec.Struct, frozen=True):
@@ -45,7 +33,7 @@ class _Listing(msgspec.Struct, frozen=True):
 @dataclass(frozen=True)
 class ModelFiles:
     folder: Path  # holds at least the small files
-    commit: str | None
+    commit: str | None  # the Hub's, or the name of a copy of another host's folder
     weights: list[WeightFile]
 
 
@@ -63,20 +51,44 @@ def resolve(path: str, revision: str | None, token: str | None = None) -> ModelF
 
 
 def small_files(path: str, commit: str | None, token: str | None = None) -> Path:
+    if copy := copy_folder(commit):
+        return copy
     if is_local(path):
         if not Path(path).is_dir():
             raise UsageError(f"The model folder {path} does not exist here. Check model.path and model.tokenizer.")
         return Path(path)
     # A commit's files never change, so once they are here no later task needs the Hub.
-    pointer = home.folder("models") / f"{digest(path, commit)}.path"
+    pointer = home.folder("models") / pointer_name(path, commit)
     if pointer.exists() and (known := Path(pointer.read_text())).is_dir():
         return known
-    folder = download(path, commit, SMALL_FILES, token)
+    folder = _download(path, commit, SMALL_FILES, token)
     home.replace_file(pointer, str(folder).encode())
     return folder
 
 
-def download(repo: str, commit: str | None, patterns: list[str], token: str | None) -> Path:
+def pointer_name(repo: str, commit: str | None) -> str:
+    """Of the file that says where a host has this commit's small files."""
+    return f"{digest(repo, commit)}.path"
+
+
+def copy_folder(commit: str | None) -> Path | None:
+    """Where this host keeps a copy of that name, whether it has it yet or not."""
+    return home.folder("models") / commit if commit and commit.startswith(_COPY) else None
+
+
+def keep_copy(contents: dict[str, bytes]) -> str:
+    """Keep the small files of another host's folder here. Returns a name that follows from their content."""
+    name = _COPY + digest(sorted((file, hashlib.sha256(data).hexdigest()) for file, data in contents.items()))
+    if not (target := home.folder("models") / name).exists():
+        with scratch.folder(target.parent) as filling:
+            for file, data in contents.items():
+                (filling / Path(file).name).write_bytes(data)
+            with suppress(OSError):  # another process was quicker
+                filling.rename(target)
+    return name
+
+
+def _download(repo: str, commit: str | None, patterns: list[str], token: str | None) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -115,32 +127,11 @@ def _hub_listing(repo: str, revision: str | None, token: str | None) -> _Listing
         return msgspec.json.decode(remembered.read_bytes(), type=_Listing)
     weights = [
         WeightFile(file.path, file.size, file.lfs.sha256 if file.lfs else file.blob_id)
-        for file in (tree[name] for name in _weight_names(list(tree)))
+        for file in (tree[name] for name in weight_names(list(tree)))
     ]
     listing = _Listing(commit, weights)
     home.replace_file(remembered, msgspec.json.encode(listing))
     return listing
-
-
-def _weight_names(names: list[str]) -> list[str]:
-    """The files that a server loads: the best format that is there."""
-    for pattern in ("*.safetensors", "pytorch_model*.bin", "*.pt", "*.gguf"):
-        if found := sorted(name for name in names if fnmatch(name, pattern)):
-            return found
-    return []
-
-
-def local_weights(folder: Path) -> list[WeightFile]:
-    """Sizes and sampled blocks, since hashing a terabyte on every run would take too long."""
-    weights = []
-    for name in _weight_names([path.name for path in folder.glob("*") if path.is_file()]):
-        size, sample = (folder / name).stat().st_size, hashlib.sha256()
-        with (folder / name).open("rb") as file:
-            for block in range(_SAMPLED_BLOCKS):
-                file.seek(max(0, size - _BLOCK_BYTES) * block // (_SAMPLED_BLOCKS - 1))
-                sample.update(file.read(_BLOCK_BYTES))
-        weights.append(WeightFile(name, size, _SAMPLED + sample.hexdigest()))
-    return weights
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Everything a run needs to know about its model, worked out once and frozen with the settings."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tracemill.model.switch import ABOUT_THINKING, Switch
 from tracemill.model.template import QUESTION, Template, Unrenderable
 from tracemill.model.thinking import work_out_thinking
 from tracemill.model.tokenizer import decode, encode, load_tokenizer, self_check
+from tracemill.model.weight_files import WeightFile, local_weights
 from tracemill.recipe import Recipe
 from tracemill.recipe.schema import Model
 
@@ -40,7 +42,7 @@ class ModelSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tokenizer_commit: str | None
     # Content hashes by part: weights, config, tokenizer, template, flags.
     parts: dict[str, str | None]
-    weights: list[files.WeightFile]
+    weights: list[WeightFile]
     model_type: str
     family: str
     trust_remote_code: bool
@@ -74,17 +76,23 @@ class ModelSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         )
 
 
-def describe_model(recipe: Recipe, date: str, token: str | None = None) -> ModelSpec:
+def describe_model(
+    recipe: Recipe, date: str, token: str | None = None, remote: Mapping[str, files.ModelFiles] = {}
+) -> ModelSpec:
+    """`remote`: the recipe's folders that are on the server's host, by path."""
     model, launch = recipe.model, recipe.server.launch
-    found = files.resolve(model.path, model.revision, token)
-    vocabulary = files.resolve(model.tokenizer, None, token) if model.tokenizer else found
+    found = remote.get(model.path) or files.resolve(model.path, model.revision, token)
+    vocabulary = (
+        (remote.get(model.tokenizer) or files.resolve(model.tokenizer, None, token)) if model.tokenizer else found
+    )
     config = files.read_json(found.folder / "config.json")
     if not config:
         raise UsageError(f"{model.path} has no config.json. model.path must be a Hub id or a model's folder.")
     weights = found.weights
     if launch and launch.model_path:
         # Only some workers may see that folder, and the identity must not depend on which one we are.
-        weights = [] if model.weights_id else files.local_weights(Path(launch.model_path))
+        there = remote.get(launch.model_path)
+        weights = [] if model.weights_id else there.weights if there else local_weights(Path(launch.model_path))
         if not weights and not model.weights_id:
             raise UsageError(
                 f"server.launch.model_path ({launch.model_path}) holds no weights as seen from this host. Correct "

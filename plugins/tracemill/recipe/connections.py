@@ -23,10 +23,24 @@ class Login:
     secret: str | None = field(default=None, repr=False)
 
 
+@dataclass(frozen=True)
+class SshLogin:
+    host: str
+    user: str | None = None
+    port: int | None = None
+    key_file: str | None = None
+    host_key: str | None = None
+    private_key: str | None = field(default=None, repr=False)
+    password: str | None = field(default=None, repr=False)  # or the key's passphrase
+
+
 class Connections:
     """Knows the environment only. `tracemill.airflow.connections` adds Airflow's named connections."""
 
     def login(self, name: str) -> Login:
+        raise UsageError(f"The connection {name!r} can only be looked up through Airflow.")
+
+    def ssh_login(self, name: str) -> SshLogin:
         raise UsageError(f"The connection {name!r} can only be looked up through Airflow.")
 
     def secret(self, name: str | None) -> str | None:

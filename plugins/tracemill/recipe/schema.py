@@ -13,7 +13,6 @@ from tracemill.recipe.fields import (
     HubIdOrFolder,
     Location,
     Name,
-    Program,
     Seconds,
     Section,
     ServerUrl,
@@ -22,11 +21,10 @@ from tracemill.recipe.fields import (
     is_url,
     without_secrets,
 )
+from tracemill.recipe.launch import Launch
 from tracemill.recipe.sources import Source
 
 Policy = Literal["keep", "quarantine", "fail"]
-
-SECRET_NAME = re.compile(r"(^|_)(key|secret|password|(hf|hub|api|auth|access|session)_token)$", re.I)
 
 
 def is_schedule(value: object) -> bool:
@@ -57,37 +55,6 @@ class Model(Section):
         if value is None or isinstance(value, bool | dict | Reasoning):
             return value
         raise ValueError("write true, false, or the markers as {open: <think>, close: </think>}")
-
-
-class Launch(Section):
-    args: dict[str, JsonValue] = {}
-    python: Program | None = None
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    host: str = "127.0.0.1"
-    port: Annotated[int, Field(ge=1, le=65535)] | None = None
-    env: dict[str, str] = {}
-    model_path: Location | None = None
-    ready_timeout: Seconds = 3600
-    gpu_wait: Seconds = 600
-    max_restarts: int = Field(default=5, ge=0)
-
-    @field_validator("args", mode="before")
-    @classmethod
-    def _one_spelling(cls, args: Any) -> Any:
-        if not isinstance(args, dict):
-            raise ValueError("write the flags as a mapping, such as {tp_size: 8}")
-        return {str(name).lstrip("-").replace("-", "_"): value for name, value in args.items()}
-
-    @field_validator("args", "env")
-    @classmethod
-    def _no_secrets(cls, values: dict[str, Any]) -> dict[str, Any]:
-        for name in values:
-            if SECRET_NAME.search(name):
-                raise ValueError(
-                    f"{name} is a secret, and recipes are published. Set it in the worker's environment "
-                    "(the server's API key as SGLANG_API_KEY)"
-                )
-        return values
 
 
 class Server(Section):

@@ -1,8 +1,13 @@
-"""Where a recipe's requests go: the server that it launches on this host, or those it attaches to."""
+"""Where a recipe's requests go: the servers that it launches, or those it attaches to."""
 
 import asyncio
 import os
 import threading
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cached_property, partial
+from typing import NamedTuple
 
 from tracemill.errors import UsageError
 from tracemill.model.digest import digest
@@ -10,8 +15,23 @@ from tracemill.model.spec import ModelSpec
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.schema import Server
-from tracemill.servers.host.folder import ServerFolder
-from tracemill.servers.launch.launcher import Launcher
+from tracemill.servers.backends import Address
+from tracemill.servers.launch.footprint import footprint
+from tracemill.servers.launch.launcher import User
+from tracemill.servers.launch.places import HERE, host_at, places_of, remember
+from tracemill.servers.launch.sites import Site
+from tracemill.servers.launch.slurm import SlurmSite
+from tracemill.servers.launch.topology import Topology
+from tracemill.servers.launch.waiting import Waiting
+
+_MOST_SERVERS = 256
+
+
+class Slot(NamedTuple):
+    """One of a recipe's servers."""
+
+    site: int  # or the URL's place in the list
+    replica: int = 0
 
 
 def _api_key(saved: str | None, place: str) -> str | None:
@@ -33,6 +53,8 @@ def connection_servers(connections: Connections, name: str) -> tuple[list[str], 
 
 
 class Servers:
+    """One task's use of them. Once it has located a server, it keeps that up until it is closed."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -40,8 +62,11 @@ class Servers:
         connections: Connections,
         hub_token: str | None,
         owner: str | None = None,
+        tell: Callable[[str, str], None] = lambda slot, news: None,
     ) -> None:
-        self.recipe, self.model, server = recipe, model, recipe.server
+        """`tell` hears what each server is being waited for."""
+        self.recipe, self.model, self.launch, server = recipe, model, recipe.server.launch, recipe.server
+        self._connections, self._hub_token, self._tell = connections, hub_token, tell
         # The data set rather than the run, so that a resumed run's teardown also ends its dead forerunner's claim.
         self.owner = owner or recipe.uri
         self.api_key = _api_key(os.environ.get(server.api_key_env), server.api_key_env)
@@ -49,15 +74,55 @@ class Servers:
         if server.connection:
             self.urls, key = connection_servers(connections, server.connection)
             self.api_key = key or self.api_key
-        self.launcher = Launcher(model, server, server.launch, self.api_key, hub_token) if server.launch else None
-        self.folder = self.launcher.folder if self.launcher else ServerFolder(digest(sorted(self.urls))[:12])
+        self.sites = self._sites()
+        self._threads = ThreadPoolExecutor(_MOST_SERVERS)  # each may wait for an hour
 
-    def __len__(self) -> int:
-        return len(self.urls) or 1
+    @property
+    def identity(self) -> str:
+        """The same for all tasks that use the same servers."""
+        launched = (self.model.parts["weights"], self.launch.model_dump(mode="json")) if self.launch else None
+        return digest(launched or sorted(self.urls))[:12]
 
-    async def locate(self, slot: int, stop: threading.Event, revive: bool = True) -> tuple[str, str]:
-        """A server's address and, if we launched it, an id that is new at each of its starts."""
-        if not self.launcher:
-            return self.urls[slot], ""
-        state = await asyncio.to_thread(self.launcher.ensure, self.owner, stop, revive=revive)
-        return state.command.url, state.start_id
+    @cached_property
+    def topology(self) -> Topology:
+        assert self.launch
+        size = footprint(self.model, self.launch.model_path, self._hub_token)
+        return Topology(self.model, self.launch, size, self.recipe.server.hang_timeout)
+
+    def _sites(self) -> list[Site]:
+        if (launch := self.launch) is None:
+            return []
+        user = User(self.owner, uuid.uuid4().hex[:12], self.recipe.server.idle_timeout, self.api_key)
+        hosts = [host_at(place, self._connections) for place in places_of(launch) or [HERE]]
+        if launch.slurm:
+            return [SlurmSite(self.topology, hosts[0], user, self._hub_token)]
+        groups = (hosts[first : first + launch.nodes] for first in range(0, len(hosts), launch.nodes))
+        return [Site(self.topology, group, user, self._hub_token) for group in groups]
+
+    def slots(self) -> list[Slot]:
+        """More may appear once a site's first has been located."""
+        launched = [Slot(number, replica) for number, site in enumerate(self.sites) for replica in range(site.replicas)]
+        return launched or list(map(Slot, range(len(self.urls))))
+
+    async def locate(self, slot: Slot, stop: threading.Event, revive: bool = True) -> Address:
+        if not self.sites:
+            return Address(self.urls[slot.site], self.api_key)
+        return await asyncio.wrap_future(self._threads.submit(self._launch, slot, stop, revive))
+
+    def _launch(self, slot: Slot, stop: threading.Event, revive: bool) -> Address:
+        for place in places_of(self.launch):
+            remember(place)
+        waiting = Waiting(stop, partial(self._tell, f"{slot.site}-{slot.replica}"))
+        try:
+            return self.sites[slot.site].locate(slot.replica, waiting, revive)
+        finally:
+            waiting.end()
+
+    def claim(self, slot: Slot, owner: str, seconds: float | None) -> None:
+        if self.sites:
+            self.sites[slot.site].claim(slot.replica, owner, seconds)
+
+    def close(self, release: bool = False) -> None:
+        """`release`: give up the data set's claim too. The `stop` of any `locate` in progress has to be set."""
+        wait([self._threads.submit(site.close, release) for site in self.sites])
+        self._threads.shutdown()

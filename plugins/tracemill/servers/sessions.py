@@ -41,6 +41,11 @@ class Sessions:
         if not (load and load.requests) and not start_id and not await backend.healthy():
             raise Busy("it is starting, or not healthy")
         info = await patiently(backend.describe)
+        if info.side:
+            raise FatalError(
+                f"{backend.url} is a {info.side} server, which can't make a reply by itself. Attach to the router in "
+                "front of the prefill and decode servers instead."
+            )
         name = f"sessions/{digest(backend.url, start_id, None if start_id else load and load.started, info)}.json"
         session = None if fresh else await asyncio.to_thread(self._usable, name)
         if session is None:

@@ -23,7 +23,7 @@ from tracemill.steps.plan import plan
 from tracemill.steps.prepare import new_run_id, prepare
 from tracemill.steps.publish import publish
 from tracemill.steps.run import Run, perform
-from tracemill.steps.serve import start_server, stop_server
+from tracemill.steps.serve import start_server
 from tracemill.steps.stage import stage
 from tracemill.steps.validate import validate
 
@@ -45,7 +45,7 @@ def run_recipe(
             try:
                 _generate_all(run, len(chunks))
             finally:
-                stop_server(recipe.uri)
+                run.release_servers()
             return conclude(run)
 
 
@@ -56,7 +56,7 @@ def finish_early(run: Run) -> Outcome:
     time.sleep(SHARE_SECONDS + 1)  # a chunk that has just begun has yet to show itself
     while any(progress.live for progress in all_progress(run.folder)):
         time.sleep(0.25)
-    stop_server(run.recipe.uri)
+    run.release_servers()
     return conclude(run)
 
 

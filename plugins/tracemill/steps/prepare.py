@@ -22,7 +22,8 @@ from tracemill.model.spec import describe_model
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.secrets import secrets_for, withhold
-from tracemill.servers.launch.flags import merged_flags
+from tracemill.servers.launch.remote_model import remote_folders
+from tracemill.servers.launch.topology import require_valid
 from tracemill.steps.run import Run
 
 log = logging.getLogger(__name__)
@@ -74,9 +75,9 @@ def _begin(
     folder: RunFolder, recipe: Recipe, connections: Connections, scheduled: bool, trial: int | None, announces: bool
 ) -> Run:
     now, state, token = datetime.now(UTC), DatasetState(folder.storage), connections.secret(recipe.hub_connection)
-    model = describe_model(recipe, state.date(), token)
+    model = describe_model(recipe, state.date(), token, remote_folders(recipe, connections, folder.storage))
     if recipe.server.launch:
-        merged_flags(model, recipe.server.launch)
+        require_valid(model, recipe.server.launch)
     if (recipe.output.draft_vocab_size or 0) > model.vocab_size:
         raise UsageError(f"output.draft_vocab_size is larger than the model's vocabulary of {model.vocab_size:,}.")
     for name, target in recipe.validation.custom.items():

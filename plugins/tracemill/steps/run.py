@@ -8,8 +8,8 @@ through `perform`, which first waits until no other run is working on the data s
 
 import os
 import threading
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from tracemill.dataset.conversation import Rules
@@ -17,7 +17,8 @@ from tracemill.dataset.hold import Hold, live_holder
 from tracemill.dataset.journal.checker import Checker
 from tracemill.dataset.runs.closing import BudgetWatch
 from tracemill.dataset.runs.folder import RunFolder, RunRef
-from tracemill.dataset.runs.results import Staged
+from tracemill.dataset.runs.progress import tell_of_wait
+from tracemill.dataset.runs.results import Mendable, Staged
 from tracemill.dataset.runs.settings import Settings, read_settings
 from tracemill.dataset.state import DatasetState
 from tracemill.dataset.storage import Storage, open_storage
@@ -27,6 +28,8 @@ from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.secrets import Secrets, with_secrets
 from tracemill.servers.addresses import Servers
+from tracemill.servers.launch.places import places_of, release_servers
+from tracemill.servers.launch.remote_model import fetch_copies
 from tracemill.servers.sessions import Sessions
 
 P = ParamSpec("P")
@@ -71,16 +74,24 @@ class Run:
 
     @cached_property
     def chat(self) -> Chat:
+        fetch_copies(self.settings.model, self.storage)
         return Chat(self.settings.model, self.hub_token)
 
-    def rules(self, outgrown: Sequence[str]) -> Rules:
-        return Rules(self.settings, self.recipe.sampling, self.recipe.validation, outgrown)
+    def rules(self, mendable: Mendable) -> Rules:
+        return Rules(self.settings, self.recipe.sampling, self.recipe.validation, mendable)
 
     def checker(self) -> Checker:
         return Checker(self.settings, self.recipe.validation.custom, lambda: self.chat)
 
     def servers(self, owner: str | None = None) -> Servers:
-        return Servers(self.recipe, self.settings.model, self.connections, self.hub_token, owner)
+        """Whoever asks for them has to close them."""
+        if self.recipe.server.launch:
+            fetch_copies(self.settings.model, self.storage)
+        tell = partial(tell_of_wait, self.folder)
+        return Servers(self.recipe, self.settings.model, self.connections, self.hub_token, owner, tell)
+
+    def release_servers(self) -> None:
+        release_servers(self.recipe.uri, places_of(self.recipe.server.launch), self.connections)
 
     def sessions(self) -> Sessions:
         return Sessions(self.folder, self.recipe, lambda: self.chat)

@@ -2,26 +2,30 @@
 
 import asyncio
 import logging
+import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from tracemill.dataset.runs.closing import close_run
 from tracemill.dataset.runs.progress import reset_breaker
 from tracemill.dataset.sessions import Session
 from tracemill.dataset.storage import StorageError
-from tracemill.errors import Stopped, TracemillError
-from tracemill.servers.addresses import Servers
-from tracemill.servers.backends import connect
+from tracemill.errors import FatalError, Stopped, TracemillError
+from tracemill.recipe.connections import Connections
+from tracemill.servers.addresses import Servers, Slot
+from tracemill.servers.backends import Address, connect
 from tracemill.servers.backends.faults import Busy, Fault
-from tracemill.servers.host.folder import Lease, Use
-from tracemill.servers.launch.launcher import release_servers
+from tracemill.servers.launch.hosts import LinkDropped
+from tracemill.servers.launch.places import Place, release_servers
 from tracemill.servers.sessions import Sessions
 from tracemill.steps.run import Run
 
 log = logging.getLogger(__name__)
+
+_SAME_OUTAGE_SECONDS = 30  # longer than a try to connect takes
 
 
 class _Halt(threading.Event):
@@ -60,69 +64,114 @@ def start_server(run: Run) -> None:
     if reason := budget.spent():
         log.info("No server is needed: %s.", reason)
         close_run(run.folder, reason)
-        release_servers(run.recipe.uri)
+        run.release_servers()
     elif check:
         check.result()
         reset_breaker(run.folder)
 
 
-def check_servers(run: Run, stop: threading.Event, owner: str | None = None) -> list[Session]:
-    """Launch or reach the run's servers and preflight each. One that passes is enough."""
-    servers = run.servers(owner)
-    # The claim is the data set's, so the teardown of another of its runs may take it while the weights load.
-    lease, use = Lease(servers.folder, servers.owner), Use(run.id, chunk=-1, demand=0)
-    try:
-        lease.renew(use)
-        sessions = _proven_sessions(servers, run.sessions(), stop, lambda: lease.renew(use))
-        if servers.launcher:
-            servers.folder.claim(servers.owner, run.recipe.server.idle_timeout)
-        return sessions
-    finally:
-        lease.end()
+def check_servers(run: Run, stop: threading.Event, keep_for: str | None = None) -> list[Session]:
+    """Launch or reach the run's servers and preflight them. One that passes is enough, and the chunks see to the rest.
+
+    With `keep_for`, it waits for all of them, and leaves them up under that name until they are stopped by hand.
+    """
+    patience = run.recipe.server.outage_timeout
+    with closing(run.servers(keep_for and starting(keep_for))) as servers:
+        deadline = time.monotonic() + patience
+        while True:
+            results = asyncio.run(_Attempts(servers, run.sessions(), stop).settle(all_of_them=bool(keep_for)))
+            sessions = {slot: result for slot, result in results.items() if isinstance(result, Session)}
+            errors = [result for result in results.values() if isinstance(result, TracemillError)]
+            problems = " ".join(dict.fromkeys(map(str, errors)))
+            if sessions:
+                break
+            if not any(isinstance(error, _NotYet) for error in errors) or time.monotonic() > deadline:
+                raise _none_ready(errors, problems, launched=bool(servers.launch))
+            log.info("Waiting for %s", problems)
+            stop.wait(min(10.0, patience / 5))
+        if problems:
+            log.warning("%s Work goes to the other servers until that changes.", problems)
+        # The claim is the data set's, so the teardown of another of its runs may have taken it meanwhile.
+        for slot in sessions:
+            servers.claim(slot, keep_for or servers.owner, None if keep_for else run.recipe.server.idle_timeout)
+        return list(sessions.values())
 
 
-def _proven_sessions(
-    servers: Servers, opener: Sessions, stop: threading.Event, renew: Callable[[], object]
-) -> list[Session]:
-    async def attempt(slot: int, halt: threading.Event) -> Session | tuple[str, Fault]:
-        url, start_id = await servers.locate(slot, halt)
+def starting(keep_for: str) -> str:
+    """The owner of the claim that `check_servers` has until then."""
+    return f"{keep_for}, starting"
+
+
+class _NoAnswer(TracemillError):
+    pass
+
+
+class _NotYet(_NoAnswer):
+    pass
+
+
+class _Attempts:
+    """One try at each server."""
+
+    def __init__(self, servers: Servers, opener: Sessions, stop: threading.Event) -> None:
+        self._servers, self._opener, self._stop, self._halt = servers, opener, stop, _Halt(stop)
+        self._located: set[Slot] = set()
+
+    async def settle(self, all_of_them: bool) -> dict[Slot, Session | TracemillError]:
+        tasks: dict[Slot, asyncio.Task[Session | TracemillError]] = {}
         try:
-            async with connect(url, servers.api_key) as backend:
-                return await opener.open(backend, start_id, fresh=True)
-        except Fault as fault:
-            return url, fault
-
-    async def attempt_all() -> list[Session | tuple[str, Fault]]:
-        halt = _Halt(stop)
-        work = asyncio.gather(*(attempt(slot, halt) for slot in range(len(servers))))
-        work.add_done_callback(lambda _: work.cancelled() or work.exception())  # so that asyncio doesn't print it
-        try:
-            while not (await asyncio.wait([work], timeout=0.2))[0]:
-                renew()
-                if stop.is_set():
-                    raise Stopped
-            return work.result()
+            while not self._stop.is_set():
+                for slot in (slot for slot in self._servers.slots() if slot not in tasks):
+                    tasks[slot] = asyncio.create_task(self._attempt(slot))
+                    tasks[slot].add_done_callback(lambda task: task.cancelled() or task.exception())  # else printed
+                results = {slot: task.result() for slot, task in tasks.items() if task.done()}
+                enough = not all_of_them and any(isinstance(result, Session) for result in results.values())
+                if results.keys() >= (self._located if enough else tasks.keys()):
+                    return results
+                await asyncio.wait([task for task in tasks.values() if not task.done()], timeout=0.2)
+            raise Stopped
         finally:
-            halt.set()  # a signal ends this loop, but `asyncio.run` then waits for the launcher's thread
+            self._halt.set()
 
-    patience = servers.recipe.server.outage_timeout
-    deadline = time.monotonic() + patience
-    while True:
-        results = asyncio.run(attempt_all())
-        sessions = [result for result in results if isinstance(result, Session)]
-        faults = dict(result for result in results if isinstance(result, tuple))
-        problems = "; ".join(f"{url}: {fault}" for url, fault in faults.items())
-        if sessions:
-            if problems:
-                log.warning("%s. Work goes to the other servers until that changes.", problems)
-            return sessions
-        if not any(isinstance(fault, Busy) for fault in faults.values()) or time.monotonic() > deadline:
-            fix = "See `tracemill server logs`" if servers.launcher else "Start the server, or correct server.urls"
-            raise TracemillError(f"No server is ready. {problems}. {fix}.")
-        log.info("Waiting for %s", problems)
-        stop.wait(min(10.0, patience / 5))
+    async def _attempt(self, slot: Slot) -> Session | TracemillError:
+        """A server that fails its preflight is not merely absent, so that is raised."""
+        try:
+            address = await self._locate(slot)
+        except Stopped:
+            raise
+        except TracemillError as error:
+            return error
+        self._located.add(slot)
+        try:
+            async with connect(address) as backend:
+                return await self._opener.open(backend, address.start_id, fresh=True)
+        except Fault as fault:
+            return (_NotYet if isinstance(fault, Busy) else _NoAnswer)(f"{address.url}: {fault}.")
+
+    async def _locate(self, slot: Slot) -> Address:
+        """A host that was never reached fails at once. One whose link drops while the weights load is waited for."""
+        last_failure = deadline = -math.inf
+        while True:
+            try:
+                return await self._servers.locate(slot, self._halt)
+            except LinkDropped as error:
+                if time.monotonic() - last_failure > _SAME_OUTAGE_SECONDS:
+                    log.warning("%s Connecting again.", error)
+                    deadline = time.monotonic() + self._servers.recipe.server.outage_timeout
+                if (last_failure := time.monotonic()) > deadline:
+                    raise
+                await asyncio.sleep(2)
 
 
-def stop_server(uri: str) -> None:
-    """Takes the data set's URI rather than the run, so that it frees the GPUs even while storage is away."""
-    release_servers(uri)
+def _none_ready(errors: list[TracemillError], problems: str, launched: bool) -> TracemillError:
+    if any(isinstance(error, _NoAnswer) for error in errors):
+        fix = "See `tracemill server logs`" if launched else "Start the server, or correct server.urls"
+        return TracemillError(f"No server is ready. {problems} {fix}.")
+    if all(isinstance(error, FatalError) for error in errors):
+        return type(errors[0])(problems)
+    return TracemillError(problems)
+
+
+def stop_server(uri: str, places: Sequence[Place] = (), connections: Connections | None = None) -> None:
+    """Takes the data set's URI and hosts rather than the run, so that it frees the GPUs even while storage is away."""
+    release_servers(uri, places, connections or Connections())

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tracemill.errors import FatalError
-from tracemill.servers.backends.base import decoded
 from tracemill.servers.backends.faults import Busy, Corrupt, Fault, Refused, error_for
 from tracemill.servers.backends.sglang import SglangStream, sglang_reply
 from tracemill.servers.backends.vllm import vllm_reply
@@ -113,7 +112,7 @@ def test_a_mangled_reply_is_a_fault_and_never_other_ids(field, junk):
 
 def pieces_of(exchange):
     stream = SglangStream(exchange["request"]["input_ids"], VOCABULARY)
-    return [stream.read(decoded(event[5:].encode())) for event in exchange["events"] if "[DONE]" not in event]
+    return [stream.read_event(event[5:].encode()) for event in exchange["events"] if "[DONE]" not in event]
 
 
 @pytest.mark.parametrize(("name", "events"), [("sglang-1.0.1", 4), ("router-0.3.2", 10), ("smg-1.13.0", 10)])
@@ -134,22 +133,31 @@ def test_a_stream_that_was_aborted_is_a_fault():
 
 
 def event(ids, total, finish=None):
-    return {"output_ids": ids, "meta_info": {"finish_reason": finish, "completion_tokens": total, "prompt_tokens": 1}}
+    meta = {"finish_reason": finish, "completion_tokens": total, "prompt_tokens": 1}
+    return json.dumps({"output_ids": ids, "meta_info": meta}).encode()
 
 
-@given(st.lists(st.integers(0, 3), min_size=1, max_size=12), st.sets(st.integers(1, 11)), st.booleans(), st.booleans())
+@given(
+    st.lists(st.sampled_from([0, 1, 11, 4096]), min_size=1, max_size=12),
+    st.sets(st.integers(1, 11)),
+    st.booleans(),
+    st.booleans(),
+)
 def test_any_cut_into_events_gives_the_same_reply(ids, cuts, deltas, runs_ahead):
     stream, ends = SglangStream([9], VOCABULARY), [*sorted(cut for cut in cuts if cut < len(ids)), len(ids)]
     got = []
     for start, end in pairwise([0, *ends]):
         sent = ids[start:end] if deltas else ids[: end + runs_ahead]
-        got += stream.read(event(sent, end, {"type": "length"} if end == len(ids) else None)).output_ids.tolist()
+        got += stream.read_event(event(sent, end, {"type": "length"} if end == len(ids) else None)).output_ids.tolist()
     assert got == ids
 
 
-@pytest.mark.parametrize("second", [event([5, 7, 8], 3), event([8], 4), event([5, 6, VOCABULARY], 3)])
-def test_a_stream_that_contradicts_itself_is_corrupt(second):
+@pytest.mark.parametrize(
+    "last", [event([4, 5, 7, 8], 4), event([40, 5, 6, 7], 4), event([8], 5), event([4, 5, 6, VOCABULARY], 4)]
+)
+def test_a_stream_that_contradicts_itself_is_corrupt(last):
     stream = SglangStream([9], VOCABULARY)
-    stream.read(event([5, 6], 2))
+    stream.read_event(event([4], 1))
+    stream.read_event(event([4, 5, 6], 3))
     with pytest.raises(Corrupt):
-        stream.read(second)
+        stream.read_event(last)

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tracemill.servers.backends.base import Load
+from tracemill.servers.backends.base import Load, Size
 from tracemill.servers.dispatch import window
+from tracemill.servers.dispatch.sharing import Share, Use
 from tracemill.servers.dispatch.window import Window
-from tracemill.servers.host.folder import Lease, ServerFolder, Use
 
 
 def load(held, fits, slots=4096, cache_use=0.5):
@@ -70,9 +70,8 @@ def test_without_a_load_endpoint_it_grows_while_that_pays(monkeypatch, slots, le
 
 
 def test_a_runs_chunks_go_in_the_plans_order_and_runs_take_turns():
-    folder = ServerFolder("any")
     uses = [Use("a", 5, 1), Use("b", 9, 10), Use("a", 4, 100)]
-    leases = [(Lease(folder, "owner"), use) for use in uses]
+    leases = [(Share("any"), use) for use in uses]
     for lease, use in leases:
         lease.renew(use)
     assert [lease.renew(use)[0] for lease, use in leases] == [110, 100, 0]
@@ -84,3 +83,17 @@ def test_the_queue_holds_two_seconds_of_work_where_replies_end_quickly(replies_p
     for _ in range(replies_per_second):
         subject.replied(1000, 1, subject.limit)
     assert settle(subject, steps=1, fits=128) == limit
+
+
+@pytest.mark.parametrize(("slots", "limit"), [(32, 160), (128, 160), (300, 600), (512, 640), (4096, 5120)])
+def test_without_a_load_endpoint_it_doubles_while_every_stream_is_running(slots, limit):
+    subject = Window(None, None)
+    for _ in range(6):
+        subject.seen_running(min(slots, subject.limit))
+    assert subject.limit == limit
+
+
+def test_it_begins_at_what_a_router_tells_and_stays_within_what_a_tunnel_carries():
+    assert Window(None, None, Size(slots=512, servers=4)).limit == 640
+    assert Window(None, None, Size(servers=4)).limit == 640
+    assert Window(2000, None, ceiling=900).limit == 900

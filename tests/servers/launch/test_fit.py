@@ -13,8 +13,8 @@ from tests.support.project import Project, cli
 from tracemill.errors import FatalError, UsageError
 from tracemill.servers.host import machine
 from tracemill.servers.host.folder import ServerFolder
+from tracemill.servers.host.survey import survey
 from tracemill.servers.launch.fit import assess
-from tracemill.steps.prepare import prepare
 
 SMOLLM3 = {"num_hidden_layers": 36, "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 4}
 
@@ -41,13 +41,13 @@ def host(tmp_path, monkeypatch):
     """Call it with a machine's memory, its processor, and files below /."""
 
     def become(gb, features="avx2", cores=8, allowed=None, files=None):
-        for name, text in {"proc/cpuinfo": f"flags : {features}\n", **(files or {})}.items():
+        threads = (f"physical id : 0\ncore id : {n % cores}\nflags : {features}\n\n" for n in range(2 * cores))
+        usual = {"proc/cpuinfo": "".join(threads), "proc/meminfo": f"MemTotal:   {int(gb * 1e9 / 1024)} kB\n"}
+        for name, text in (usual | (files or {})).items():
             (tmp_path / "root" / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "root" / name).write_text(text)
         monkeypatch.setattr(machine, "ROOT", tmp_path / "root")
         monkeypatch.setattr("tracemill.servers.host.cpu.require_supported", lambda: None)
-        monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=int(gb * 1e9)))
-        monkeypatch.setattr("psutil.cpu_count", lambda logical: cores)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(allowed or 2 * cores), raising=False)
 
     return become
@@ -69,13 +69,9 @@ def sized(tmp_path, model):
 
 
 def verdict(project):
-    run = prepare(project.recipe, dry=True)
-    fit = assess(run.settings.model, run.recipe.server.launch)
+    topology = project.topology()
+    fit = assess(topology.model, topology.size, topology.deployments([survey()])[0][0])
     return SimpleNamespace(**{kind: " ".join(sentences) for kind, sentences in vars(fit).items()})
-
-
-def launcher(project):
-    return prepare(project.recipe, dry=True).servers().launcher
 
 
 @pytest.mark.parametrize(
@@ -198,7 +194,7 @@ def test_the_cpu_is_chosen_with_a_reason(sized, nvidia_smi, host, tmp_path):
 def test_a_3b_model_gets_what_suits_the_machine(sized, host, gb, features, stored, dtype, context, reason):
     host(gb, features)
     project = sized(6.15, {"torch_dtype": stored}, device="cpu")
-    flags, fit = launcher(project).flags, verdict(project)
+    flags, fit = project.head().flags, verdict(project)
     assert (flags["dtype"], flags["context_length"]) == (dtype, context) and flags["max_total_tokens"] >= context
     assert reason in fit.notes and "Threads: 8," in fit.notes and not fit.problems
     assert ("slower than float32" in fit.warnings) == (gb <= 16) and ("may be killed" in fit.warnings) == (gb == 10)
@@ -209,7 +205,7 @@ def test_a_small_model_is_served_alike_on_every_machine(sized, host):
     for gb, features in ((6, "avx2"), (512, "avx2 amx_bf16")):
         host(gb, features)
         assert "float32, because the model is small. Threads: 1," in verdict(project).notes
-        identities.add(launcher(project).folder.identity)
+        identities.add(project.head().identity)
     assert len(identities) == 1
 
 
@@ -218,7 +214,7 @@ def test_the_recipe_overrules_the_choice(sized, host):
     project = sized(
         6.15, device="cpu", args={"dtype": "float32", "context_length": 40000}, env={"OMP_NUM_THREADS": "3"}
     )
-    flags = launcher(project).flags
+    flags = project.head().flags
     assert (flags["dtype"], flags["context_length"], flags["max_total_tokens"]) == ("float32", 40000, 40000)
     assert "Threads: 3," in verdict(project).notes
     host(12, "avx2 avx512_bf16")

@@ -20,10 +20,9 @@ from tests.support.hub import Hub
 from tests.support.project import Project, cli, questions, wait_for
 from tests.support.scripted import free_port
 from tracemill.errors import FatalError, TracemillError, UsageError
-from tracemill.servers.host import cpu, processes
+from tracemill.servers.host import cpu, network, processes
 from tracemill.servers.host.folder import ServerFolder
 from tracemill.servers.host.machine import Machine
-from tracemill.servers.launch.runtime import choose_runtime
 from tracemill.servers.sessions import Sessions
 from tracemill.steps.generate import generate
 from tracemill.steps.serve import start_server, stop_server
@@ -43,7 +42,7 @@ def assert_nothing_is_left():
     for folder in ServerFolder.launched():
         last = folder.state()
         assert not last.running and not last.server.session()
-        assert processes.port_is_free("127.0.0.1", last.command.port)
+        assert network.port_is_free("127.0.0.1", last.command.port)
 
 
 @pytest.fixture
@@ -142,8 +141,7 @@ def test_sglangs_own_time_limits_follow_the_recipes(project, launch, hang_timeou
 def large_on_a_cpu(tmp_path, model, monkeypatch):
     folder = shutil.copytree(model("qwen3"), tmp_path / "large")
     os.truncate(folder / "model.safetensors", 2 * 10**9)
-    for module in ("launcher", "fit"):
-        monkeypatch.setattr(f"tracemill.servers.launch.{module}.this_machine", lambda: Machine(64 * 10**9, 6, False))
+    monkeypatch.setattr("tracemill.servers.host.survey.this_machine", lambda: Machine(64 * 10**9, 6, False))
     yield Project(tmp_path, folder).launch(device="cpu")
     shutil.rmtree(folder)
 
@@ -171,7 +169,7 @@ def test_a_taken_port_fails_at_once_and_names_its_holder_which_lives_on(project)
     port = free_port()
     code = f"import socket, time; s = socket.create_server(('127.0.0.1', {port})); time.sleep(60)"
     with subprocess.Popen([sys.executable, "-c", code, "--api-key", "hush"]) as holder:
-        wait_for(lambda: processes.listeners(port))
+        wait_for(lambda: network.listeners(port))
         run = project.launch(port=port).planned()
         began = time.monotonic()
         with pytest.raises(
@@ -368,14 +366,15 @@ def test_the_cpu_runtime_on_an_unsupported_platform(project, monkeypatch):
 
 
 def test_a_gpu_host_gets_no_shims(project, gpus, monkeypatch):
-    launch = project.set(server={"launch": {"python": None, "env": None}}).recipe.server.launch
-    with_gpu = choose_runtime(launch)
+    project.set(server={"launch": {"python": None, "env": None}})
+    with_gpu = project.head()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("PATH", "")
-    without, shims = choose_runtime(launch), cpu.ENVIRONMENT.items() - os.environ.items()
-    assert (with_gpu.on_cpu, without.on_cpu) == (False, True)
-    assert shims and shims <= without.environment().items() and shims.isdisjoint(with_gpu.environment().items())
-    assert without.flags and not with_gpu.flags
+    without, shims = project.head(), cpu.ENVIRONMENT.items() - os.environ.items()
+    assert (with_gpu.runtime.on_cpu, without.runtime.on_cpu) == (False, True)
+    assert shims and shims <= without.interpreter.environment().items()
+    assert shims.isdisjoint(with_gpu.interpreter.environment().items())
+    assert "device" in without.flags and "device" not in with_gpu.flags
 
 
 def test_pytorchs_own_index_is_the_fallback(own_home, monkeypatch):

@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -84,8 +84,7 @@ def test_a_signal_ends_the_launch_and_leaves_no_process(stuck, tmp_path, command
         wait_for(reached, 60)
         family = []
         for child in psutil.Process(process.pid).children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                family.append(Process.of(child.pid))
+            family.append(Process.of(child.pid))
         process.send_signal(number)
         assert process.wait(20) == 1
     finally:

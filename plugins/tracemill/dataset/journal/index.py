@@ -71,6 +71,7 @@ class Index:
         self._added: dict[str, list[Generation]] = {}
         self.retired = retired_sessions(storage)
         self.cut_by_context: dict[str, int] = {}  # the longest row that each session's server ended before its cap
+        self.with_invalid_calls: set[str] = set()  # sessions
         self.discarded_tokens = Counter[str]()  # by key
         self._files: list[tuple[str, bytes, memoryview]] = []
         keys, places, replies = [np.empty(0, np.uint64)], [np.empty(0, np.int64)], [_REPLIES.empty_table()]
@@ -85,6 +86,9 @@ class Index:
             for row in table.select(["session", "prompt_tokens", "output_tokens"]).filter(cut).to_pylist():
                 length = row["prompt_tokens"] + row["output_tokens"]
                 self.cut_by_context[row["session"]] = max(length, self.cut_by_context.get(row["session"], 0))
+            faults = table["faults"].combine_chunks()
+            invalid = pc.list_parent_indices(faults).filter(pc.equal(faults.flatten(), "tool_call_invalid"))
+            self.with_invalid_calls.update(values(table["session"].take(invalid)))
             packed = list(map(_PACK, zip(*map(values, table.columns), strict=True)))
             self._files.append((file, b"".join(packed), np.cumsum([0, *map(len, packed)]).data))
             keys.append(hashes(table["key"]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from tracemill.dataset.pages.samples import Sample, Samples
 from tracemill.dataset.runs.folder import RunFolder
-from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, all_progress
+from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, all_progress, waits
 from tracemill.dataset.runs.results import Chunk, Lengths, Outcome, Plan, Projection, Validation
 from tracemill.dataset.runs.settings import Settings
 from tracemill.dataset.sessions import Session, run_sessions
@@ -44,6 +44,7 @@ class View:
     sessions: list[Session]
     damage: str | None = None  # what has become of the version since it was published
     errors: list[str] = field(default_factory=list)  # as far as storage knows
+    waits: list[str] = field(default_factory=list)  # for servers
     overall: PartProgress = PartProgress("All", 0, 0, 0)
     sources: list[PartProgress] = field(default_factory=list)
     chunks: list[PartProgress] = field(default_factory=list)
@@ -71,7 +72,7 @@ def build_view(run: RunFolder, settings: Settings, version: str | None = None) -
         view.damage = _damage(read_version(run.storage, outcome.version))
     if view.plan is None:
         return view
-    progress = all_progress(run)
+    progress, view.waits = all_progress(run), [] if view.version else waits(run)
     live = [p for p in progress if p.live]
     _add_progress(view, view.plan, progress, sum(p.conversations_per_second for p in live))
     view.tokens = sum(p.tokens for p in progress)

@@ -1,12 +1,14 @@
 """What a run's chunks tell each other, and anyone watching, through small files."""
 
 import time
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
 
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.results import Lengths
+from tracemill.dataset.storage import StorageError
 
 SHARE_SECONDS = 2.0  # how often a chunk writes its progress and reads the others'
 _SILENT_SECONDS = 60
@@ -43,6 +45,11 @@ class BreakerState(msgspec.Struct, frozen=True):
     message: str = ""
 
 
+class _Wait(msgspec.Struct, frozen=True):
+    news: str  # empty once it is over
+    updated: float
+
+
 BREAKER = "breaker.json"
 
 
@@ -52,6 +59,17 @@ def chunk_progress(run: RunFolder, index: int) -> ChunkProgress | None:
 
 def all_progress(run: RunFolder) -> list[ChunkProgress]:
     return run.read_all("progress", ChunkProgress)
+
+
+def tell_of_wait(run: RunFolder, server: str, news: str) -> None:
+    with suppress(StorageError):
+        run.write(f"waits/{server}.json", _Wait(news, time.time()))
+
+
+def waits(run: RunFolder) -> list[str]:
+    """What the servers that are not ready are waiting for: Slurm's queue, the GPUs, their weights."""
+    fresh = (wait for wait in run.read_all("waits", _Wait) if time.time() - wait.updated < _SILENT_SECONDS)
+    return list(dict.fromkeys(wait.news for wait in fresh if wait.news))
 
 
 def reset_breaker(run: RunFolder) -> None:

@@ -1,5 +1,6 @@
 """What each step leaves in its run's folder, for the steps after it and for the page."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -67,12 +68,19 @@ class Chunk(msgspec.Struct, frozen=True):
         return sum(self.sources.values())
 
 
+class Mendable(msgspec.Struct, frozen=True):
+    """Earlier server sessions that have left something undone, which this run's servers can do."""
+
+    outgrown: Sequence[str] = ()  # their context has cut replies
+    unparsed: Sequence[str] = ()  # they had no parser for the tool calls in theirs
+
+
 class Plan(msgspec.Struct, frozen=True):
     sources: dict[str, InputCounts]
     selection: list[str]  # Parquet files of the selected prompts
     chunks: list[Chunk]
     journals: list[str]  # every journal file that planning saw
-    outgrown: list[str] = []  # sessions whose context cut replies that this run's servers can continue
+    mendable: Mendable = Mendable()
     long_first: int = 0  # how many of the last prompts go in the order of their likely length
 
     @property

@@ -13,8 +13,7 @@ from tracemill.errors import FatalError
 from tracemill.model.messages import Ids
 from tracemill.servers.backends.faults import Absent, Corrupt, Fault, error_for
 from tracemill.servers.backends.http import QUICK, Http, required
-
-_HEALTH = 45.0  # SGLang's own health check gives up after 20 s without output
+from tracemill.servers.host.health import HEALTH_SECONDS
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,12 @@ class Load:
     counters: list[Any] = field(default_factory=list)  # these move while it generates
     waiting: int = 0
     cache_use: float = 0  # the share of the KV cache that running requests hold
+
+
+@dataclass(frozen=True)
+class Size:
+    slots: int = 0  # 0: it doesn't tell
+    servers: int = 1  # behind the address
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,7 @@ class Backend(ABC):
     """The methods that have a body here are the same on every OpenAI-compatible server."""
 
     abilities: ClassVar[Abilities]
+    sides: Sequence[tuple[str, "Backend"]] = ()  # the servers behind it that we can reach too, each with its role
 
     def __init__(self, http: Http) -> None:
         self.http, self.url = http, http.url
@@ -76,7 +82,7 @@ class Backend(ABC):
 
     @classmethod
     @abstractmethod
-    def recognise(cls, http: Http, card: dict[str, Any]) -> Self | None:
+    async def recognise(cls, http: Http, card: dict[str, Any]) -> Self | None:
         """A backend for this server, if its first card in /v1/models is of this kind."""
 
     @abstractmethod
@@ -85,6 +91,10 @@ class Backend(ABC):
     @abstractmethod
     async def load(self) -> Load | None:
         """None if the server doesn't tell."""
+
+    async def size(self) -> Size:
+        load = await self.load()
+        return Size(load.slots if load else 0)
 
     @abstractmethod
     async def generate(self, ask: Ask) -> Reply:
@@ -109,7 +119,7 @@ class Backend(ABC):
     async def healthy(self) -> bool:
         """Whether the server produces tokens. Raises Disconnected if nothing answers at all."""
         for path in ("/health_generate", "/health"):
-            status, body = await self.http.send(path, None, _HEALTH)
+            status, body = await self.http.send(path, None, HEALTH_SECONDS)
             if status in (401, 403):
                 raise error_for(status, body, self.url)
             if status != 404:
@@ -156,7 +166,7 @@ def checked_ids(ids: list[int], counted: int, seen: int, prompt: list[int], voca
     if len(ids) != counted:
         raise Corrupt(f"the reply has {len(ids)} ids but counts {counted}")
     array = np.array(ids, dtype=np.int32)
-    if ids and (array.min() < 0 or array.max() >= vocab_size):
+    if ids and array.view(np.uint32).max() >= vocab_size:  # which takes in negative ones
         raise Corrupt("the reply has ids outside the model's vocabulary")
     return array
 

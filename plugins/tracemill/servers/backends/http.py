@@ -14,8 +14,8 @@ QUICK = 30.0  # seconds for a question that needs no generation
 
 
 class Http:
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.url = url
+    def __init__(self, url: str, api_key: str | None = None, via: str | None = None) -> None:
+        self.url, self._base = url, via or url
         self._key = api_key
 
     async def __aenter__(self) -> Self:
@@ -77,7 +77,7 @@ class Http:
         try:
             async with self._http.request(
                 "GET" if body is None else "POST",
-                self.url + path,
+                self._base + path,
                 data=None if body is None else msgspec.json.encode(body),
                 timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=15),
             ) as response:

@@ -48,6 +48,7 @@ class Pieces:
         self._scouting = False  # a longer stream is finding out
         self._breaks: deque[tuple[float, float]] = deque(maxlen=64)  # when requests broke, and at what age
         self._timeout: float | None = None
+        self.running = 0  # streams that have had their first piece, and not yet their last
 
     @property
     def pace(self) -> float | None:
@@ -149,6 +150,7 @@ class Pieces:
                 async for piece in pieces:
                     # The wait for the first is the queue's and the prompt's, and says nothing of the pace.
                     heard = self._note(len(piece.output_ids), heard, began) if started else time.monotonic()
+                    self.running += not started
                     started, ended = True, piece.finish_reason is not None
                     yield piece
             if not ended:
@@ -165,6 +167,8 @@ class Pieces:
                     "directly, or remove the penalties."
                 ) from None
             raise (Fault if started else Busy)(f"cut at a timeout of about {self._timeout:.0f} s ({fault})") from None
+        finally:
+            self.running -= started
 
     def _note(self, tokens: int, since: float, began: float) -> float:
         now = time.monotonic()

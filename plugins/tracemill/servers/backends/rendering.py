@@ -8,6 +8,7 @@ from tracemill.model.families import Family
 from tracemill.model.messages import Message, Tools, openai_message
 from tracemill.model.template import Unrenderable
 from tracemill.servers.backends.base import Backend
+from tracemill.servers.backends.faults import Disconnected, Fault, Refused, patiently
 
 
 async def render_on_server(backend: Backend, chat: Chat, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
@@ -25,8 +26,19 @@ async def render_on_server(backend: Backend, chat: Chat, messages: Sequence[Mess
     return ids
 
 
+async def calls_unparsed(backend: Backend, parser: str) -> str | None:
+    """Why this server can't parse tool calls with that parser, if it can't."""
+    try:
+        await patiently(lambda: backend.parse_calls("Hello", [], parser))
+    except Disconnected:
+        raise
+    except (Fault, Refused) as error:
+        return str(error)
+    return None
+
+
 def tool_parser(backend: Backend, family: Family, info: ServerInfo) -> str | None:
     if not backend.abilities.parses_calls:
         return None
-    own = (info.flags or {}).get("tool_call_parser")
+    own = (info.flags or {}).get("tool_call_parser") or info.tool_parser
     return (family.tool_parser or own) if family.binding else (own or family.tool_parser)

@@ -1,9 +1,11 @@
-"""SGLang, directly or behind its router."""
+"""SGLang."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, Self
+
+import msgspec
 
 from tracemill.dataset.sessions import ServerInfo
 from tracemill.errors import FatalError
@@ -24,6 +26,7 @@ from tracemill.servers.backends.base import (
 )
 from tracemill.servers.backends.faults import Corrupt, Fault, error_for
 from tracemill.servers.backends.http import QUICK, Http, required
+from tracemill.servers.host.health import PROGRESS_COUNTERS
 
 # /server_info can hold the API key, in several places. So only these are ever taken from it.
 _KEPT_FLAGS = (
@@ -34,15 +37,15 @@ _KEPT_FLAGS = (
     *("allow_auto_truncate", "skip_tokenizer_init", "enable_deterministic_inference", "is_embedding"),
 )
 _MAX_LEADING_PROMPT_IDS = 5  # SGLang 0.5.1 to 0.5.4.post2 put up to this many before the output
-_PROGRESS_COUNTERS = ("num_used_tokens", "num_tokens", "total_prefill_steps", "decode_moments", "gen_throughput")
+_SMALL_PIECE = 4  # ids; events of fewer cost the client too much
 
 
 class Sglang(Backend):
     abilities = Abilities(scores=True, parses_calls=True, may_be_deterministic=True)
 
     @classmethod
-    def recognise(cls, http: Http, card: dict[str, Any]) -> Self:
-        """Routers and old releases don't name themselves, so it takes any server. `describe` refuses a stranger."""
+    async def recognise(cls, http: Http, card: dict[str, Any]) -> Self | None:
+        """Old releases don't name themselves, so it takes any server. `describe` refuses a stranger."""
         return cls(http)
 
     async def generate(self, ask: Ask) -> Reply:
@@ -59,10 +62,11 @@ class Sglang(Backend):
             async for events in batches:
                 count += len(events)
                 # The last event holds all before it, unless it is an error.
-                for piece in map(reader.read, map(decoded, events[-2:] if reader.cumulative else events)):
+                for piece in map(reader.read_event, events[-2:] if reader.cumulative else events):
                     self.tokens_received += len(piece.output_ids)
                     yield piece
-                if interval and count >= 3 and reader.tokens <= interval and piece.finish_reason is None:
+                costly = reader.cumulative or reader.tokens < _SMALL_PIECE * count
+                if interval and count >= 3 and reader.tokens <= interval and costly and piece.finish_reason is None:
                     raise IntervalIgnored
 
     async def score(self, prompt: list[int], output: list[int], rid: str) -> list[float]:
@@ -90,6 +94,7 @@ class Sglang(Backend):
             raise FatalError(f"{self.url} answers, but not as SGLang or vLLM would. Check server.urls.")
         info = await self.http.optional("/server_info") or await self.http.optional("/get_server_info")
         flags = {name: info[name] for name in _KEPT_FLAGS if name in info}
+        side = model.get("disaggregation_mode") or info.get("disaggregation_mode")
         return ServerInfo(
             backend="sglang",
             names=tuple(dict.fromkeys(filter(None, [model.get("model_path"), *names_in(cards)]))),
@@ -99,6 +104,8 @@ class Sglang(Backend):
             context=cards[0].get("max_model_len") or info.get("context_length"),
             max_prompt=info.get("max_req_input_len"),
             weight_version=model.get("weight_version"),
+            tool_parser=model.get("tool_call_parser"),
+            side=side if side in ("prefill", "decode") else None,
         )
 
     async def load(self) -> Load | None:
@@ -109,7 +116,7 @@ class Sglang(Backend):
             requests=sum(rank.get("num_running_reqs", 0) + rank.get("num_waiting_reqs", 0) for rank in ranks),
             slots=sum(rank.get("max_running_requests") or 0 for rank in ranks),
             started=answer.get("process_start_time"),
-            counters=[rank.get(name) for rank in ranks for name in _PROGRESS_COUNTERS],
+            counters=[rank.get(name) for rank in ranks for name in PROGRESS_COUNTERS],
             waiting=sum(rank.get("num_waiting_reqs", 0) for rank in ranks),
             cache_use=min(rank.get("token_usage") or 0 for rank in ranks),
         )
@@ -129,6 +136,14 @@ def sglang_reply(answer: Any, prompt: list[int], vocab_size: int) -> Reply:
     return whole(SglangStream(prompt, vocab_size).read(answer))
 
 
+class _Event(msgspec.Struct):
+    output_ids: msgspec.Raw
+    meta_info: dict[str, Any]
+
+
+_EVENT = msgspec.json.Decoder(_Event)
+
+
 class SglangStream:
     """Turns events into pieces. Each event has all ids so far or, with --incremental-streaming-output, the new ones."""
 
@@ -136,8 +151,26 @@ class SglangStream:
         self._prompt, self._vocab_size = prompt, vocab_size
         self.tokens, self.cumulative = 0, False
         self._last_id: int | None = None
+        self._old_ids, self._old_bytes = 0, 1  # at the start of a cumulative event's list, before the last known id
 
-    def read(self, answer: Any) -> Reply:
+    def read_event(self, event: bytes) -> Reply:
+        """Decoding all that a cumulative event repeats would be the client's largest cost."""
+        try:
+            parts, skipped = _EVENT.decode(event), self._old_ids
+        except ValueError:
+            return self.read(decoded(event))
+        new = bytes(memoryview(parts.output_ids)[self._old_bytes :])
+        try:
+            ids = msgspec.json.decode(b"[" + new)
+        except ValueError:
+            raise Corrupt("the stream has changed ids that it had sent") from None
+        piece = self.read({"output_ids": ids, "meta_info": parts.meta_info}, skipped)
+        if self.cumulative and skipped + len(ids) == self.tokens:
+            self._old_ids, self._old_bytes = self.tokens - 1, self._old_bytes + new.rfind(b",") + 1
+        return piece
+
+    def read(self, answer: Any, skipped: int = 0) -> Reply:
+        """`skipped`: how many ids have been left off the start of its list."""
         try:
             meta = answer["meta_info"]
             finish = meta["finish_reason"] or {}
@@ -148,7 +181,7 @@ class SglangStream:
                 raise Corrupt(f"the generation is corrupt: {finish['matched']}")
             total = meta["completion_tokens"]
             new, scores = (
-                self._new_ids(answer["output_ids"], total, bool(finish)),
+                self._new_ids(answer["output_ids"], total, bool(finish), skipped),
                 meta.get("output_token_logprobs") or [],
             )
             ids = checked_ids(new, total - self.tokens, meta["prompt_tokens"], self._prompt, self._vocab_size)
@@ -162,15 +195,15 @@ class SglangStream:
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise Fault(f"the reply is not in SGLang's format ({error!r})") from None
 
-    def _new_ids(self, ids: list[int], total: int, last: bool) -> list[int]:
-        known, extra = self.tokens, len(ids) - total
+    def _new_ids(self, ids: list[int], total: int, last: bool, skipped: int) -> list[int]:
+        known, extra = self.tokens, skipped + len(ids) - total
         if extra < 0:
             return ids
         if not known and 0 < extra <= _MAX_LEADING_PROMPT_IDS and ids[:extra] == self._prompt[-extra:]:
             if not last:
                 raise CannotStream
             return ids[extra:]
-        if known and ids[known - 1] != self._last_id:
+        if known and ids[known - 1 - skipped] != self._last_id:
             raise Corrupt("the stream has changed ids that it had sent")
         self.cumulative = known > 0
-        return ids[known:] if last else ids[known:total]  # an event may hold ids that it doesn't count yet
+        return ids[known - skipped : None if last else total - skipped]  # it may hold ids that it doesn't count yet

@@ -34,7 +34,7 @@ class Vllm(Backend):
         self._model = model
 
     @classmethod
-    def recognise(cls, http: Http, card: dict[str, Any]) -> Self | None:
+    async def recognise(cls, http: Http, card: dict[str, Any]) -> Self | None:
         return cls(http, card["id"]) if card.get("owned_by") == "vllm" else None
 
     async def describe(self) -> ServerInfo:

@@ -94,7 +94,7 @@ class Courier:
                 self._check_patience(troubled_since, endpoint, fault)
                 await asyncio.sleep(min(20.0, 0.05 * 2 ** min(10, faults + refusals)) * random.uniform(0.5, 1))
             else:
-                self._pool.note_progress()
+                endpoint.note_progress()
                 if not probe:
                     self._last_reply, self._convictions = time.monotonic(), 0
                     return result
@@ -127,7 +127,7 @@ class Courier:
         self._convictions += not again
         if self._convictions > _MOST_CONVICTIONS_IN_A_ROW:
             return TracemillError(f"{endpoint.backend.url} crashes on one prompt after another. Check its log.")
-        self._pool.note_progress()
+        endpoint.note_progress()
         log.warning("One prompt crashes the server even when sent alone. It is quarantined as request_failed.")
         return Undeliverable("it crashes the server, even when sent alone", endpoint)
 

@@ -11,7 +11,8 @@ from tracemill.dataset.sessions import Session
 from tracemill.errors import FatalError
 from tracemill.model.spec import ModelSpec
 from tracemill.recipe import Recipe
-from tracemill.servers.backends.base import Backend, Load
+from tracemill.servers.backends import Address
+from tracemill.servers.backends.base import Backend, Load, Size
 from tracemill.servers.backends.faults import Disconnected, Fault, NeverConnected
 from tracemill.servers.backends.hangs import HangWatch
 from tracemill.servers.backends.pieces import Pieces
@@ -19,6 +20,7 @@ from tracemill.servers.dispatch.window import STEP_SECONDS, Window
 
 T = TypeVar("T")
 
+_LOOKS_IN_A_STEP = 4
 _WORKERS_START_WITHIN = 30  # seconds of each other
 
 
@@ -39,10 +41,20 @@ class Moved(Exception):
 class Endpoint:
     """One session with one server. It is never used again once down."""
 
-    def __init__(self, backend: Backend, session: Session, load: Load | None, recipe: Recipe, model: ModelSpec) -> None:
+    def __init__(
+        self,
+        address: Address,
+        backend: Backend,
+        session: Session,
+        load: Load | None,
+        size: Size | None,
+        recipe: Recipe,
+        model: ModelSpec,
+    ) -> None:
         self.backend, self.session = backend, session
+        self.note_progress = address.note_progress  # useful work resets the limit on restarts
         self.context = session.server.room or model.context
-        self.window = Window(recipe.generate.concurrency, load)
+        self.window = Window(recipe.generate.concurrency, load, size, address.most_requests)
         self.pieces = Pieces(backend, recipe.server.hang_timeout, session.pace, session.ignores_interval)
         self._divisible = self.pieces.can_continue(model.sampling)
         self.started: set[str] = set()  # the requests that have had a token
@@ -53,6 +65,7 @@ class Endpoint:
         self._hangs = HangWatch(backend, recipe.server.hang_timeout)
         self.requests: dict[str, tuple[asyncio.Task[Any], float]] = {}
         self.abandoned: list[str] = []
+        self.broken: list[str] = []  # whose connections broke as it went down
         self.down: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._started, self._opened = load.started if load else None, time.time()
         self._in_flight_at_failure = 0
@@ -68,7 +81,9 @@ class Endpoint:
 
     async def keep_sizing(self) -> None:
         while True:
-            await asyncio.sleep(STEP_SECONDS)
+            for _ in range(_LOOKS_IN_A_STEP):
+                await asyncio.sleep(STEP_SECONDS / _LOOKS_IN_A_STEP)
+                self.window.seen_running(self.pieces.running)
             load = None
             with suppress(Fault, FatalError):  # `watch` judges whether the server is well
                 load = await self.backend.load() if self.window.follows_load and self.requests else None
@@ -93,6 +108,7 @@ class Endpoint:
         except Disconnected as fault:
             await self.verify()
             if self.down.done() and not isinstance(fault, NeverConnected):
+                self.broken.append(rid)
                 raise Outage(self._in_flight_at_failure) from None
             raise
         finally:

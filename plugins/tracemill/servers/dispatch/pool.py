@@ -11,11 +11,12 @@ from contextlib import asynccontextmanager, suppress
 from filelock import FileLock, Timeout
 
 from tracemill.errors import FatalError, Stopped, TracemillError
-from tracemill.servers.addresses import Servers
+from tracemill.servers.addresses import Servers, Slot
 from tracemill.servers.backends import connect
 from tracemill.servers.backends.faults import Fault
 from tracemill.servers.dispatch.endpoint import Endpoint
-from tracemill.servers.host.folder import Lease, Use
+from tracemill.servers.dispatch.sharing import Share, Use
+from tracemill.servers.launch.hosts import HostAway
 from tracemill.servers.sessions import Sessions
 
 log = logging.getLogger(__name__)
@@ -31,12 +32,13 @@ class NoServer(TracemillError):
 class Pool:
     def __init__(self, servers: Servers, sessions: Sessions, fresh: bool) -> None:
         self._servers, self._sessions, self._fresh, self._recipe = servers, sessions, fresh, servers.recipe
-        self._endpoints: dict[int, Endpoint] = {}
-        self._failing: dict[int, tuple[float, str]] = {}
+        self._endpoints: dict[Slot, Endpoint] = {}
+        self._failing: dict[Slot, tuple[float, str]] = {}
+        self._given_up: set[Slot] = set()
+        self._share = Share(servers.identity)
         self._change = asyncio.Event()
         self._halt = threading.Event()
         self._solo_lock, self._solo_waiters = asyncio.Lock(), 0
-        self._progress_noted = 0.0
         _allow_many_connections()
 
     @property
@@ -63,19 +65,12 @@ class Pool:
         while not condition():
             await self._change.wait()
 
-    def note_progress(self) -> None:
-        """Tell the supervisor that the server does useful work, which resets its restart limit."""
-        if time.monotonic() - self._progress_noted > 0.05:
-            self._progress_noted = time.monotonic()
-            with suppress(OSError):
-                self._servers.folder.progress.touch()
-
-    def share(self, lease: Lease, chunk: int, demand: int) -> int:
+    def share(self, chunk: int, demand: int) -> int:
         """Exchange news with this host's other chunks. Returns the demand of those that go before this one."""
         up = {endpoint.backend.url: endpoint for endpoint in self.up}
         in_flight = {url: len(endpoint.requests) for url, endpoint in up.items()}
         windows = {url: endpoint.window.size for url, endpoint in up.items()}
-        ahead, others = lease.renew(Use(self._sessions.run.id, chunk, demand, in_flight, windows))
+        ahead, others = self._share.renew(Use(self._sessions.run.id, chunk, demand, in_flight, windows))
         for url, endpoint in up.items():
             endpoint.others = sum(use.in_flight.get(url, 0) for use in others)
             for size in (use.windows[url] for use in others if url in use.windows):
@@ -110,7 +105,7 @@ class Pool:
     async def alone(self) -> AsyncIterator[Endpoint]:
         """A server with no other request of this chunk, and no other lone request from this host."""
         self._solo_waiters += 1
-        host = FileLock(self._servers.folder.path / "alone.lock")
+        host = FileLock(self._share.folder / "alone.lock")
         try:
             async with self._solo_lock:
                 while not host.is_locked:
@@ -134,38 +129,57 @@ class Pool:
 
     async def watch(self) -> None:
         """Keep every server connected until cancelled. Raises when none can be had."""
+        known: set[Slot] = set()
         try:
             async with asyncio.TaskGroup() as group:
-                for slot in range(len(self._servers)):
-                    group.create_task(self._keep_connected(slot))
+                while True:
+                    for slot in sorted(set(self._servers.slots()) - known):
+                        known.add(slot)
+                        group.create_task(self._keep_connected(slot))
+                    await asyncio.sleep(0.5)
         finally:
             self._halt.set()
 
-    async def _keep_connected(self, slot: int) -> None:
-        first, last_start = True, ""
+    def close(self, release: bool) -> None:
+        """`release`: the run needs its servers no more."""
+        self._share.end()
+        self._servers.close(release)
+
+    async def _keep_connected(self, slot: Slot) -> None:
+        first, last_start, orphans = True, "", list[str]()
+        pause = min(2.0, self._recipe.server.hang_timeout / 5)
         while True:
             try:
-                url, start_id = await self._servers.locate(slot, self._halt, revive=first)
-            except (FatalError, Stopped):
+                address = await self._servers.locate(slot, self._halt, revive=first)
+            except Stopped:
                 raise
+            except HostAway as error:
+                self._note_failure(slot, str(error))
+                await asyncio.sleep(pause)
+                continue
             except TracemillError as error:
-                raise NoServer(str(error)) from None
-            if start_id != last_start:
+                return self._give_up(slot, error)
+            if address.start_id != last_start:
                 self._failing.pop(slot, None)
             try:
-                async with connect(url, self._servers.api_key) as backend:
+                async with connect(address) as backend:
+                    if address.start_id and address.start_id == last_start:  # only the link was away
+                        await backend.abort(orphans)
                     # Where we can't tell one start of a server from the next, take any return for a new one.
-                    fresh = self._fresh or not (first or start_id)
-                    session = await self._sessions.open(backend, start_id, fresh=fresh)
+                    fresh = self._fresh or not (first or address.start_id)
+                    session = await self._sessions.open(backend, address.start_id, fresh=fresh)
                     load = await backend.load()
+                    size = None if load else await backend.size()
                     self._failing.pop(slot, None)
-                    await self._use(slot, Endpoint(backend, session, load, self._recipe, self._servers.model))
+                    endpoint = Endpoint(address, backend, session, load, size, self._recipe, self._servers.model)
+                    orphans = await self._use(slot, endpoint)
             except Fault as fault:
-                self._note_failure(slot, f"{url}: {fault}")
-                await asyncio.sleep(min(2.0, self._recipe.server.hang_timeout / 5))
-            first, last_start = False, start_id
+                self._note_failure(slot, f"{address.url}: {fault}")
+                await asyncio.sleep(pause)
+            first, last_start = False, address.start_id
 
-    async def _use(self, slot: int, endpoint: Endpoint) -> None:
+    async def _use(self, slot: Slot, endpoint: Endpoint) -> list[str]:
+        """Until it is down. Returns the requests that may still be running there."""
         self._endpoints[slot] = endpoint
         self.changed()
         sizing = asyncio.create_task(endpoint.keep_sizing())
@@ -174,17 +188,24 @@ class Pool:
             log.warning("%s is down (%s). Its replies will go on from their ids.", endpoint.backend.url, why)
         finally:
             sizing.cancel()
-            open_requests = [*endpoint.requests]
-            rids = list(dict.fromkeys([*open_requests, *endpoint.abandoned]))
+            rids = list(dict.fromkeys([*endpoint.requests, *endpoint.abandoned]))
             await asyncio.gather(endpoint.backend.abort(rids), *endpoint.aborts)
+        return list(dict.fromkeys([*rids, *endpoint.broken]))
 
-    def _note_failure(self, slot: int, what: str) -> None:
+    def _give_up(self, slot: Slot, error: TracemillError) -> None:
+        self._given_up.add(slot)
+        if self._given_up >= set(self._servers.slots()):
+            raise error if isinstance(error, FatalError) else NoServer(str(error))
+        log.warning("Work goes on without one of the servers. %s", error)
+        self._failing[slot] = (time.monotonic(), str(error).partition("\n")[0])
+
+    def _note_failure(self, slot: Slot, what: str) -> None:
         if slot not in self._failing:
-            log.warning("Waiting for %s", what)
+            log.warning("Waiting for a server. %s", what)
         self._failing[slot] = (self._failing.get(slot, (time.monotonic(), ""))[0], what)
         away = time.monotonic() - max(since for since, _ in self._failing.values())
-        if len(self._failing) == len(self._servers) and away > self._recipe.server.outage_timeout:
-            details = "; ".join(what for _, what in self._failing.values())
+        if len(self._failing) == len(self._servers.slots()) and away > self._recipe.server.outage_timeout:
+            details = "; ".join(dict.fromkeys(what.rstrip(".") for _, what in self._failing.values()))
             raise NoServer(
                 f"No server has answered for {away:.0f} s (server.outage_timeout). {details}. Finished generations "
                 "are stored; bring a server back and run again."

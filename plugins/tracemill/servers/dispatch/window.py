@@ -2,8 +2,8 @@
 
 import time
 
-from tracemill.servers.backends.base import Load
-from tracemill.servers.host.folder import WindowSize
+from tracemill.servers.backends.base import Load, Size
+from tracemill.servers.dispatch.sharing import WindowSize
 
 STEP_SECONDS = 1.0
 MOST_SLOTS = 8192
@@ -11,7 +11,7 @@ MOST_SLOTS = 8192
 # A server may report thousands of slots that its KV cache could never fill, so the window grows into them.
 _GUESSED_SLOTS, _MOST_SLOTS_AT_FIRST = 128, 512
 _QUEUE_SECONDS = 2
-_FULL_CACHE = 0.95
+_FULL_CACHE, _NEARLY_ALL = 0.95, 0.9
 _TRIAL_GROWTH, _WORTHWHILE_GAIN, _REST_FOR_TRIALS = 1.5, 1.1, 10
 
 
@@ -21,10 +21,17 @@ def _queue(running: int, replies_per_second: float = 0) -> int:
 
 
 class Window:
-    def __init__(self, fixed: int | None, load: Load | None) -> None:
-        slots = min(load.slots, MOST_SLOTS) if load else 0
+    def __init__(
+        self, fixed: int | None, load: Load | None, size: Size | None = None, ceiling: int | None = None
+    ) -> None:
+        """`size`: as a router tells it, which has no load. `ceiling`: what the way to the server can carry."""
+        size, self._ceiling = size or Size(load.slots if load else 0), ceiling
+        slots = min(size.slots, MOST_SLOTS)
         self._fixed, self.follows_load = bool(fixed), not fixed and load is not None
-        first, most = min(slots, _MOST_SLOTS_AT_FIRST) or _GUESSED_SLOTS, slots or MOST_SLOTS
+        first, most = (
+            min(slots, _MOST_SLOTS_AT_FIRST) or min(_GUESSED_SLOTS * size.servers, MOST_SLOTS),
+            slots or MOST_SLOTS,
+        )
         self._slots = slots
         self._most_slots, self._most = most, most + _queue(most)
         self._refusals = self._ended = self._replies = self._tokens = 0
@@ -33,7 +40,7 @@ class Window:
 
     @property
     def limit(self) -> int:
-        return max(1, self.size.requests - self._refusals)
+        return max(1, min(self.size.requests, self._ceiling or self.size.requests) - self._refusals)
 
     @property
     def slots(self) -> int:
@@ -64,8 +71,14 @@ class Window:
         most = self._most_slots + _queue(self._most_slots, rate)
         self._take(WindowSize(min(most, max(wanted, _queue(running))), time.time(), replies_per_second=rate))
 
+    def seen_running(self, streams: int) -> None:
+        """Where the server tells no load: it has at least as many slots as it has streamed to at once."""
+        room = streams if streams >= _NEARLY_ALL * self.size.requests else _queue(streams)
+        if not (self._fixed or self.follows_load) and (wanted := min(self._most, streams + room)) > self.size.requests:
+            self._take(WindowSize(wanted, time.time()))
+
     def replied(self, tokens: int, seconds: float, held: int) -> None:
-        """Where the server tells no load: grow for as long as that raises the rate, and try again after a rest."""
+        """Without a load or streams to go by: grow for as long as that raises the rate, and try again after a rest."""
         size, now = self.size, time.time()
         self._ended += 1
         if self._fixed or self.follows_load or now - seconds < max(size.decided, size.rests_until):

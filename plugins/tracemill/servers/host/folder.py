@@ -5,25 +5,31 @@ timeout if the teardown is lost. A *lease* says that a chunk or a setup is worki
 process. A server with neither is stopped.
 """
 
-import math
+from __future__ import annotations
+
+import fcntl
+import json
 import os
 import time
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, Self
-
-import msgspec
-from filelock import FileLock
+from typing import Any, Literal
 
 from tracemill import home
-from tracemill.dataset.records import FORMAT_VERSION
+from tracemill.servers.host.network import authority, reachable
 from tracemill.servers.host.processes import Process
 
-_LEASE_SECONDS = 120  # a frozen holder stops counting after this
+Role = Literal["server", "rank", "prefill", "decode", "router"]
+
+_SHORTEST_LEASE, _LONGEST_LEASE = 8, 120  # seconds after which a holder that is frozen or cut off stops counting
+_UNREADABLE = (FileNotFoundError, ValueError, TypeError, KeyError)
 
 
-class Command(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class Command:
     """What the supervisor runs and how it looks after it."""
 
     model: str
@@ -34,162 +40,164 @@ class Command(msgspec.Struct, frozen=True):
     ready_timeout: float
     hang_timeout: float
     max_restarts: int
+    role: Role = "server"
+    more_ports: list[int] = field(default_factory=list)  # that it listens on
+    # A server of several processes has a head, which records the ports of all, and is the one to restart.
+    all_ports: dict[str, int] = field(default_factory=dict)
+    follows: float | None = None  # the start of its head that it belongs to
 
     @property
     def url(self) -> str:
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        return f"http://{authority(reachable(self.host), self.port)}"
+
+    @property
+    def title(self) -> str:
+        return self.model if self.role == "server" else f"{self.model} ({self.role})"
 
 
-class State(msgspec.Struct, frozen=True):
+@dataclass(frozen=True)
+class State:
     command: Command
     supervisor: Process
     phase: Literal["starting", "ready", "stopping", "stopped", "failed"] = "starting"
     server: Process | None = None
-    start_id: str = msgspec.field(default="", name="life")  # new at each start and restart; the name is format 1's
+    start_id: str = ""  # new at each start and restart
     restarts: int = 0
     error: str | None = None
-    format_version: int = FORMAT_VERSION
+    began: float = 0  # when that was
+    format_version: int = 1
 
     @property
     def running(self) -> bool:
         return self.supervisor.alive()
 
 
-class _Claim(msgspec.Struct):
-    owner: str
-    seconds: float | None  # None: until released
+def servers_folder() -> Path:
+    """Remote hosts may share their home, so the agent gives each a place of its own in it."""
+    return home.folder(os.environ.get("TRACEMILL_HOST_FOLDER", ""), "servers")
 
 
-class WindowSize(msgspec.Struct, frozen=True):
-    """A decision on a window. The chunks on a host all follow the latest."""
-
-    requests: int
-    decided: float = 0
-    before: tuple[int, float] | None = None  # on trial: the size and the rate to beat
-    rests_until: float = 0
-    replies_per_second: float = 0
+@contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Without `wait`, raises BlockingIOError if another has the lock."""
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
 
 
-class Use(msgspec.Struct, frozen=True):
-    """What a chunk tells the others on its host."""
-
-    run: str
-    chunk: int
-    demand: int  # how many requests it could have in flight
-    in_flight: dict[str, int] = {}  # by the server's URL, as are the windows
-    windows: dict[str, WindowSize] = {}
+@contextmanager
+def host_lock(wait: bool = True) -> Iterator[None]:
+    """One lock for all of this host's servers."""
+    with locked(servers_folder() / ".lock", wait):
+        yield
 
 
-class _Lease(msgspec.Struct):
-    holder: Process
-    use: Use
+def write_json(path: Path, content: Any) -> None:
+    home.replace_file(path, json.dumps(content).encode())
 
 
-def host_lock() -> FileLock:
-    """One lock for all of this host's servers. A thread that holds it may take it again."""
-    return FileLock(home.folder("servers") / ".lock", is_singleton=True)
+def tail(path: Path, lines: int) -> str:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - max(1 << 16, lines * 1024)))
+        return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+    return ""
+
+
+class Claims:
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+
+    def add(self, owner: str, seconds: float | None) -> None:
+        """None: until released."""
+        write_json(self._path(owner), {"owner": owner, "seconds": seconds})
+
+    def renew(self, owner: str) -> None:
+        """Keep a claim from expiring, without reviving one that a teardown has released."""
+        with suppress(FileNotFoundError):
+            os.utime(self._path(owner))
+
+    def release(self, owner: str) -> bool:
+        """Returns whether there was such a claim."""
+        with suppress(FileNotFoundError):
+            self._path(owner).unlink()
+            return True
+        return False
+
+    def release_all(self) -> None:
+        for path in self._folder.glob("[!.]*"):
+            path.unlink(missing_ok=True)
+
+    def owners(self, of_expired: bool = False) -> list[str]:
+        owners = []
+        for path in self._folder.glob("[!.]*"):
+            with suppress(*_UNREADABLE):
+                claim = json.loads(path.read_bytes())
+                if of_expired or claim["seconds"] is None or time.time() - path.stat().st_mtime < claim["seconds"]:
+                    owners.append(claim["owner"])
+        return owners
+
+    def _path(self, owner: str) -> Path:
+        return self._folder / uuid.uuid5(uuid.NAMESPACE_URL, owner).hex
 
 
 class ServerFolder:
     def __init__(self, identity: str) -> None:
         self.identity = identity
-        self.path = home.folder("servers", identity)
+        self.path = servers_folder() / identity
         self.log = self.path / "server.log"
         self.progress = self.path / "progress"  # touched when the server has done useful work
-        self._claims = home.folder("servers", identity, "claims")
-        self._leases = home.folder("servers", identity, "leases")
+        self.restart = self.path / "restart.json"  # why one start of the server has to end
+        self.claims = Claims(self.path / "claims")
+        self._leases = self.path / "leases"
+        self._leases.mkdir(exist_ok=True)
 
     @classmethod
-    def launched(cls) -> list[Self]:
-        return [cls(path.parent.name) for path in sorted(home.folder("servers").glob("*/state.json"))]
+    def launched(cls) -> list[ServerFolder]:
+        return [cls(path.parent.name) for path in sorted(servers_folder().glob("*/state.json"))]
 
     def state(self) -> State | None:
-        with suppress(FileNotFoundError, msgspec.DecodeError):
-            return msgspec.json.decode((self.path / "state.json").read_bytes(), type=State)
+        with suppress(*_UNREADABLE):
+            saved = json.loads((self.path / "state.json").read_bytes())
+            saved["start_id"], saved["command"] = saved.pop("life"), _known(Command, saved["command"])
+            saved |= {name: Process(**saved[name]) for name in ("supervisor", "server") if saved[name]}
+            state: State = _known(State, saved)
+            return state
         return None
 
     def save(self, state: State) -> None:
-        home.replace_file(self.path / "state.json", msgspec.json.encode(state))
+        content = asdict(state)
+        content["life"] = content.pop("start_id")  # its name in format 1
+        write_json(self.path / "state.json", content)
 
     def log_tail(self, lines: int) -> str:
-        with suppress(FileNotFoundError), self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - max(1 << 16, lines * 1024)))
-            return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
-        return ""
-
-    def claim(self, owner: str, seconds: float | None) -> None:
-        home.replace_file(self._claim_path(owner), msgspec.json.encode(_Claim(owner, seconds)))
-
-    def renew_claim(self, owner: str) -> None:
-        """Keep a claim from expiring, without reviving one that a teardown has released."""
-        with suppress(FileNotFoundError):
-            os.utime(self._claim_path(owner))
-
-    def release(self, owner: str) -> bool:
-        """Returns whether there was such a claim."""
-        with suppress(FileNotFoundError):
-            self._claim_path(owner).unlink()
-            return True
-        return False
-
-    def release_all(self) -> None:
-        for path in self._claims.glob("[!.]*"):
-            path.unlink(missing_ok=True)
+        return tail(self.log, lines)
 
     def users(self) -> list[str]:
-        users = [f"a task in pid {lease.holder.pid}" for _, lease in self.leases()]
-        for path in self._claims.glob("[!.]*"):
-            with suppress(FileNotFoundError, msgspec.DecodeError):
-                claim = msgspec.json.decode(path.read_bytes(), type=_Claim)
-                if claim.seconds is None or time.time() - path.stat().st_mtime < claim.seconds:
-                    users.append(claim.owner)
-        return users
+        return [*(f"a task in pid {holder.pid}" for holder in self.leases()), *self.claims.owners()]
 
-    def leases(self, trust: float = -math.inf) -> list[tuple[Path, _Lease]]:
-        """The live leases, oldest first. Those renewed within `trust` seconds are taken to be, which is quicker."""
-        live, now = [], time.time()
-        for path in sorted(self._leases.glob("[!.]*")):
-            with suppress(FileNotFoundError, msgspec.DecodeError):
-                lease = msgspec.json.decode(path.read_bytes(), type=_Lease)
-                age = now - path.stat().st_mtime
-                if age > trust and not lease.holder.alive():
+    def lease(self, task: str, idle_timeout: float) -> None:
+        """Take or renew one, for as long as this process lives."""
+        # A supervisor of format 1 takes no lease without `use`.
+        content = {"holder": asdict(Process.of(os.getpid())), "use": {"run": "", "chunk": -1, "demand": 0}}
+        write_json(self._leases / task, {**content, "seconds": min(_LONGEST_LEASE, max(_SHORTEST_LEASE, idle_timeout))})
+
+    def end_lease(self, task: str) -> None:
+        (self._leases / task).unlink(missing_ok=True)
+
+    def leases(self) -> list[Process]:
+        """The holders of those that are live."""
+        live = []
+        for path in self._leases.glob("[!.]*"):
+            with suppress(*_UNREADABLE):
+                lease = json.loads(path.read_bytes())
+                if not (holder := Process(**lease["holder"])).alive():
                     path.unlink()
-                elif age < _LEASE_SECONDS:
-                    live.append((path, lease))
+                elif time.time() - path.stat().st_mtime < lease.get("seconds", _LONGEST_LEASE):
+                    live.append(holder)
         return live
 
-    def _claim_path(self, owner: str) -> Path:
-        return self._claims / uuid.uuid5(uuid.NAMESPACE_URL, owner).hex
 
-
-class Lease:
-    """A task's hold on a server. Chunks share the server's slots through these, the oldest first."""
-
-    def __init__(self, folder: ServerFolder, owner: str) -> None:
-        self._folder, self._owner = folder, owner
-        self._path = folder.path / "leases" / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}"
-        self._holder = Process.of(os.getpid())
-        self._use: Use | None = None
-        self._renewed = 0.0
-
-    def renew(self, use: Use) -> tuple[int, list[Use]]:
-        """Returns the demand of the chunks that go before this one, and the use of all the others."""
-        if use != self._use or time.monotonic() - self._renewed > 1:
-            self._use, self._renewed = use, time.monotonic()
-            with suppress(OSError):  # a full disk must not stop generation; the old lease stands meanwhile
-                home.replace_file(self._path, msgspec.json.encode(_Lease(self._holder, use)))
-            self._folder.renew_claim(self._owner)
-        uses = {path: lease.use for path, lease in self._folder.leases(trust=2)} | {self._path: use}
-        # A run's chunks take its places in the line in the order of the plan, however Airflow started them.
-        line, ahead = sorted(uses), 0
-        planned = sorted(line, key=lambda path: uses[path].chunk)
-        for place in line:
-            planned.remove(path := next(path for path in planned if uses[path].run == uses[place].run))
-            if path == self._path:
-                break
-            ahead += uses[path].demand
-        return ahead, [other for path, other in uses.items() if path != self._path]
-
-    def end(self) -> None:
-        self._path.unlink(missing_ok=True)
+def _known(kind: Any, fields: dict[str, Any]) -> Any:
+    """Another release may have written more."""
+    return kind(**{name: value for name, value in fields.items() if name in kind.__dataclass_fields__})

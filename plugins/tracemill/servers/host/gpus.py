@@ -1,14 +1,13 @@
-"""Which GPUs a server will take, and who holds them now."""
+"""This host's GPUs, and who holds them now."""
+
+from __future__ import annotations
 
 import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from tracemill.errors import FatalError
 from tracemill.servers.host.processes import describe
-from tracemill.servers.launch.parallel import layout, number
 
 _IDLE_SHARE = 0.1  # a desktop or a monitor's context takes less than this
 
@@ -40,10 +39,8 @@ def _query(what: str) -> list[list[str]]:
     return [[cell.strip() for cell in line.split(",")] for line in answer.splitlines() if "," in line]
 
 
-def absence() -> Absence | None:
-    """Why we see no GPU on this host, if we see none."""
-    if installed():
-        return None
+def absence() -> Absence:
+    """Why `installed` finds none."""
     if any(map(shutil.which, ("amd-smi", "rocm-smi"))) or Path("/dev/kfd").exists():
         return Absence("only NVIDIA's GPUs are detected, and this host seems to have AMD's", True)
     if not shutil.which("nvidia-smi"):
@@ -63,34 +60,6 @@ def installed() -> list[Gpu]:
         Gpu(index, uuid, int(used) if used.isdigit() else 0, int(total) if total.isdigit() else 0)
         for index, uuid, used, total in _query("--query-gpu=index,uuid,memory.used,memory.total")
     ]
-
-
-def visible(named: str | None) -> list[Gpu]:
-    """The GPUs that a process sees with this CUDA_VISIBLE_DEVICES."""
-    gpus = installed()
-    if named is None:
-        return gpus
-    names = [name.strip() for name in named.split(",") if name.strip()]
-    return [gpu for name in names for gpu in gpus if name == gpu.index or gpu.uuid.startswith(name)]
-
-
-def taken(flags: dict[str, Any], gpus: list[Gpu]) -> list[Gpu]:
-    """Those of the visible GPUs that SGLang takes with these flags."""
-    count = layout(flags).on_this_host
-    chosen = gpus[int(number(flags, "base_gpu_id")) :: int(number(flags, "gpu_id_step", default=1))][:count]
-    if len(chosen) < count:
-        raise FatalError(
-            f"The launch flags need {count} GPUs, and {len(chosen)} are visible. Lower tp_size, or check "
-            "CUDA_VISIBLE_DEVICES."
-        )
-    return chosen
-
-
-def wanted(flags: dict[str, Any], named: str | None) -> list[str]:
-    """The uuids of the GPUs that SGLang takes with these flags and this CUDA_VISIBLE_DEVICES."""
-    if not installed() or "MIG-" in (named or ""):
-        return []  # another kind of accelerator, which we can't see into
-    return [gpu.uuid for gpu in taken(flags, visible(named))]
 
 
 def occupied(uuids: list[str]) -> str | None:

@@ -1,12 +1,13 @@
 """This host's memory and cores, as far as our processes may use them. None of it varies with the load."""
 
+from __future__ import annotations
+
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-
-import psutil
 
 ROOT = Path("/")
 
@@ -20,14 +21,17 @@ class Machine:
 
 def this_machine() -> Machine:
     limits = [*_limits("memory", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
-    memory = min([psutil.virtual_memory().total, *(int(words[0]) for words in limits)])
+    total = re.search(r"MemTotal: *(\d+)", _text(ROOT / "proc/meminfo"))
+    memory = min([int(total[1]) * 1024 if total else 0, *(int(words[0]) for words in limits)])
 
     quotas = [*_limits("cpu", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
     # Two threads on one core share its vector units.
-    cores = min([allowed, psutil.cpu_count(logical=False) or allowed, *(int(q) // int(p) for q, p in quotas)])
+    processors = _text(ROOT / "proc/cpuinfo")
+    physical = set(re.findall(r"physical id\s*: (\d+).*?core id\s*: (\d+)", processors, re.S))
+    cores = min([allowed, len(physical) or allowed, *(int(q) // int(p) for q, p in quotas)])
 
-    features = set(_text(ROOT / "proc/cpuinfo").split())
+    features = set(processors.split())
     return Machine(memory, max(1, cores), bool(features & {"avx512_bf16", "amx_bf16"}))
 
 

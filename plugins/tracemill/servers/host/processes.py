@@ -1,72 +1,90 @@
 """Processes, identified by pid and start time so that a reused pid is never mistaken for ours."""
 
+from __future__ import annotations
+
 import os
+import re
 import signal
-import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Self
-
-import msgspec
-import psutil
 
 from tracemill.errors import Stopped
-from tracemill.recipe.schema import SECRET_NAME
+
+_PROC = Path("/proc")
+_STATE, _PARENT, _SESSION, _STARTED = 0, 1, 3, 19  # in /proc/PID/stat, after the name
+_SECRET_FLAG = re.compile(r"(^|[-_])(key|secret|password|token)$", re.I)
 
 
 @cache
 def _boot() -> str:
-    path = Path("/proc/sys/kernel/random/boot_id")
+    path = _PROC / "sys/kernel/random/boot_id"
     return path.read_text().strip() if path.exists() else ""
 
 
-def _started(process: psutil.Process) -> float:
-    """Seconds after boot, which a change of the clock doesn't move."""
-    return round(process.create_time() - psutil.boot_time(), 2)
+def _stat(pid: int) -> list[bytes] | None:
+    with suppress(OSError):
+        return (_PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split() or None
+    return None
 
 
-class Process(msgspec.Struct, frozen=True):
+def _living() -> Iterator[tuple[int, list[bytes]]]:
+    for pid in pids():
+        if (stat := _stat(pid)) and stat[_STATE] != b"Z":
+            yield pid, stat
+
+
+def pids() -> list[int]:
+    return [int(path.name) for path in _PROC.glob("[0-9]*")]
+
+
+def send(pid: int, number: int) -> bool:
+    """Returns whether the process was there to be signalled."""
+    try:
+        os.kill(pid, number)
+    except OSError:
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class Process:
     pid: int
-    started: float
+    started: float  # seconds after boot, which a change of the clock doesn't move
     boot: str
 
     @classmethod
-    def of(cls, pid: int) -> Self:
-        return cls(pid, _started(psutil.Process(pid)), _boot())
+    def of(cls, pid: int) -> Process:
+        stat = _stat(pid)
+        return cls(pid, round(int(stat[_STARTED]) / os.sysconf("SC_CLK_TCK"), 2) if stat else 0, _boot())
 
     def alive(self) -> bool:
-        try:
-            return Process.of(self.pid) == self and psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return False
+        if not _PROC.exists():  # macOS, which launches no server of its own
+            return send(self.pid, 0)
+        stat = _stat(self.pid)
+        return stat is not None and stat[_STATE] != b"Z" and Process.of(self.pid) == self
 
-    def session(self) -> list[psutil.Process]:
+    def session(self) -> list[int]:
         """What still runs in the session that this process led, even if the leader has gone."""
-        with suppress(psutil.NoSuchProcess):
-            if Process.of(self.pid) != self:
-                return []  # Linux reuses a pid only once its session is empty
-        members = []
-        for process in psutil.process_iter() if self.boot == _boot() else ():
-            with suppress(psutil.Error, OSError):
-                if os.getsid(process.pid) == self.pid and process.status() != psutil.STATUS_ZOMBIE:
-                    members.append(process)
-        return members
+        # Linux reuses a pid only once its session is empty.
+        if self.boot != _boot() or Process.of(self.pid).started not in (0, self.started):
+            return []
+        return [pid for pid, stat in _living() if int(stat[_SESSION]) == self.pid]
 
     def stop_session(self, grace: float) -> list[int]:
         """SIGTERM, then SIGKILL, since SGLang drains without a deadline. Returns the pids that survive."""
         for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 60.0)):
-            for process in self.session():
-                with suppress(psutil.Error):
-                    process.send_signal(number)
+            for pid in self.session():
+                send(pid, number)
             deadline = time.monotonic() + patience
             while self.session() and time.monotonic() < deadline:
                 time.sleep(0.1)
-        return [process.pid for process in self.session()]
+        return self.session()
 
 
 def run(
@@ -95,55 +113,26 @@ def run(
             raise Stopped
         finally:
             if child.poll() is None:
-                _kill_family(child.pid)
+                kill_family(child.pid)
 
 
-def _kill_family(pid: int) -> None:
-    with suppress(psutil.NoSuchProcess):
-        parent = psutil.Process(pid)
-        parent.suspend()  # so that it starts no more
-        for process in (*parent.children(recursive=True), parent):
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+def kill_family(pid: int) -> None:
+    send(pid, signal.SIGSTOP)  # so that it starts no more
+    for child in [child for child, stat in _living() if int(stat[_PARENT]) == pid]:
+        kill_family(child)
+    send(pid, signal.SIGKILL)
 
 
 def describe(pid: int) -> str:
     """A process as `pid 7 (command)`, less the values of flags that may be secret."""
     try:
-        words = " ".join(psutil.Process(pid).cmdline()).split()
-    except psutil.Error:
+        words = os.fsdecode((_PROC / f"{pid}/cmdline").read_bytes()).replace("\0", " ").split()
+    except OSError:
         return f"pid {pid}"
     shown, hide = [], False
     for word in words:
         name, equals, _ = word.partition("=")
-        plain = name.strip("-").replace("-", "_")
-        secret = bool(SECRET_NAME.search(plain)) or plain == "token"
+        secret = bool(_SECRET_FLAG.search(name))
         shown.append("***" if hide else f"{name}=***" if secret and equals else word)
         hide = secret and not equals
     return f"pid {pid} ({' '.join(shown)[:200]})"
-
-
-def port_is_free(host: str, port: int) -> bool:
-    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind((host, port))
-        except OSError:
-            return False
-    return True
-
-
-def listeners(port: int) -> list[int]:
-    """The pids that listen on a port, as far as this user may see."""
-    with suppress(psutil.AccessDenied):
-        sockets = psutil.net_connections("tcp")
-        return sorted({s.pid for s in sockets if s.pid and s.status == "LISTEN" and s.laddr and s.laddr[1] == port})
-    return []
-
-
-def port_taken(host: str, port: int) -> str:
-    holders = " and ".join(map(describe, listeners(port)))
-    return (
-        f"Port {port} on {host} is taken by {holders or 'a process that this user cannot see'}. Stop that "
-        "process, choose another server.launch.port, or attach to it with server.urls."
-    )

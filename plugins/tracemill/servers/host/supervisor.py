@@ -1,9 +1,10 @@
-"""The detached process that owns one server: it restarts a crash or a hang, and stops it once unused.
+"""The detached process that owns one process of a server: it restarts a crash or a hang, and stops it once unused.
 
-Run as `python -m tracemill.servers.host.supervisor IDENTITY`, with the server's environment and key on stdin.
+It is given the server's identity as its argument, and the server's environment and key on stdin.
 """
 
-import asyncio
+from __future__ import annotations
+
 import ctypes
 import json
 import os
@@ -15,19 +16,14 @@ import threading
 import time
 import uuid
 from contextlib import suppress
+from dataclasses import replace
+from queue import Empty, SimpleQueue
 from typing import IO, Any
 
-import msgspec
-from filelock import Timeout
-
 from tracemill.errors import FatalError
-from tracemill.servers.backends.base import Backend
-from tracemill.servers.backends.faults import Fault
-from tracemill.servers.backends.hangs import HangWatch
-from tracemill.servers.backends.http import Http
-from tracemill.servers.backends.sglang import Sglang
-from tracemill.servers.host import processes
+from tracemill.servers.host import network
 from tracemill.servers.host.folder import ServerFolder, State, host_lock
+from tracemill.servers.host.health import Health
 from tracemill.servers.host.processes import Process
 
 GRACE_SECONDS = 10.0
@@ -43,105 +39,133 @@ _CAUSES = (
     (r"No such file|FileNotFoundError|Cannot find any model weights", "a bad path. Check the model's folder"),
     (r"exit code -9|signal 9", "it was killed, most often for lack of the host's memory"),
 )
+# The router takes its key only as a flag, and anyone on the host can read a command line.
+_WITH_KEY = (
+    "import os, runpy, sys; module = sys.argv.pop(1); sys.argv += ['--api-key', os.environ.pop('TRACEMILL_KEY')]; "
+    "runpy.run_module(module, run_name='__main__')"
+)
+
+
+class _Unwanted(Exception):
+    pass
 
 
 class Supervisor:
     def __init__(self, folder: ServerFolder, state: State, env: dict[str, str], api_key: str | None) -> None:
         self._folder, self._state, self._env, self._key = folder, state, env, api_key
         self._command = state.command
-        self._loaded = False
+        self._name = {"router": "The router", "server": "SGLang"}.get(
+            state.command.role, f"SGLang ({state.command.role})"
+        )
+        self._loaded = self._told_to_stop = False
+        job = os.environ.get("TRACEMILL_JOB_PROCESS")  # not every Slurm finds what a job has detached
+        self._job = Process(**json.loads(job)) if job else None
 
-    async def run(self) -> None:
-        serving = asyncio.create_task(self._serve())
-        unused = asyncio.create_task(self._until_unused())
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, serving.cancel)
-        unused.add_done_callback(lambda _: serving.cancel())
+    def run(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_told_to_stop", True))
         error = None
         try:
-            error = await serving
-        except asyncio.CancelledError:
+            error = self._serve()
+        except _Unwanted:
             self._update(phase="stopping")
         except (OSError, FatalError) as failure:
-            error = f"SGLang could not be started: {failure}"
+            error = f"{self._name} could not be started: {failure}"
         finally:
-            survivors = self._stop_server(GRACE_SECONDS if self._loaded else 0)  # else it has nothing to finish
+            # A server that is still loading has nothing to finish, and a part of one can't finish alone.
+            whole = self._command.role == "server" and len(self._command.all_ports) <= 1
+            survivors = self._stop_server(GRACE_SECONDS if self._loaded and whole else 0)
             (self._folder.path / "secrets.yaml").unlink(missing_ok=True)
         self._update(phase="stopping" if survivors else "failed" if error else "stopped", error=error)
 
-    async def _serve(self) -> str:
+    def _serve(self) -> str:
         """Keep the server up. Returns why that is no longer possible."""
-        async with Http(self._command.url, self._key) as http:
-            backend = Sglang(http)
-            while True:
-                began, (child, copier) = time.time(), self._spawn()
-                work = asyncio.create_task(self._watch(backend))
-                try:
-                    while child.poll() is None and not work.done():
-                        await asyncio.sleep(0.1)
-                    what = work.result() if work.done() else _exit_text(child.returncode)
-                finally:
-                    work.cancel()
-                first_start = self._state.phase == "starting" and not self._state.restarts
-                self._update(phase="starting")
-                self._stop_server(grace=0)
-                copier.join(2)
-                progressed = self._folder.progress.exists() and self._folder.progress.stat().st_mtime > began
-                restarts = 0 if progressed else self._state.restarts
-                if first_start:
-                    return self._obituary(f"SGLang {what} before it was ready.")
-                if restarts >= self._command.max_restarts:
-                    return self._obituary(f"SGLang {what}, after {restarts} restarts without progress.")
-                self._write_log(f"tracemill: SGLang {what}; restarting it\n".encode())
-                self._update(restarts=restarts + 1)
-
-    async def _watch(self, backend: Backend) -> str:
-        """Wait until the server is ready, then until it hangs. Returns what went wrong."""
-        command, deadline = self._command, time.monotonic() + self._command.ready_timeout
         while True:
-            with suppress(Fault):
-                if await self._answers(backend):
-                    break
-            if time.monotonic() > deadline:
-                return f"ran past server.launch.ready_timeout ({command.ready_timeout:.0f} s)"
-            await asyncio.sleep(0.25)
-        self._loaded = True
-        self._update(phase="ready")
-        hangs = HangWatch(backend, command.hang_timeout)
-        while not await hangs.hung(waiting=False):
-            await asyncio.sleep(hangs.interval)
-        return f"made no progress for {command.hang_timeout:.0f} s (server.hang_timeout)"
+            child, copier = self._spawn()
+            what, detail = self._until_trouble(child)
+            first_start = self._state.phase == "starting" and not self._state.restarts
+            self._update(phase="starting")
+            self._stop_server(grace=0)
+            child.poll()
+            copier.join(2)
+            progress = self._folder.progress
+            restarts = 0 if progress.exists() and progress.stat().st_mtime > self._state.began else self._state.restarts
+            if first_start:
+                return self._obituary(f"{self._name} {what} before it was ready.", detail)
+            if self._command.follows is not None:
+                return self._obituary(f"{self._name} {what}.", detail)
+            if restarts >= self._command.max_restarts:
+                return self._obituary(f"{self._name} {what}, after {restarts} restarts without progress.", detail)
+            self._write_log(f"tracemill: {self._name} {what}; restarting it\n".encode())
+            self._update(restarts=restarts + 1)
 
-    async def _answers(self, backend: Backend) -> bool:
-        host, port = self._command.host, self._command.port
-        holders = set(processes.listeners(port))
-        ours = {process.pid for process in self._state.server.session()} if holders and self._state.server else set()
-        # SGLang finds out only after loading the weights, and until then the stranger would pass for it.
-        if holders and not holders & ours:
-            raise FatalError(processes.port_taken(host, port))
-        return bool(holders) and await backend.healthy()
+    def _until_trouble(self, child: subprocess.Popen[bytes]) -> tuple[str, str]:
+        """What went wrong, and the story of the other process if that was the cause."""
+        news: SimpleQueue[str | FatalError] = SimpleQueue()
+        threading.Thread(target=self._watch, args=[child, news], daemon=True).start()
+        deadline = time.monotonic() + self._command.ready_timeout
+        while child.poll() is None:
+            self._require_a_user()
+            with suppress(OSError, ValueError):
+                if (order := json.loads(self._folder.restart.read_bytes()))["start_id"] == self._state.start_id:
+                    return "lost one of its processes", order["why"]
+            if not self._loaded and time.monotonic() > deadline:
+                return f"ran past server.launch.ready_timeout ({self._command.ready_timeout:.0f} s)", ""
+            with suppress(Empty):
+                if isinstance(found := news.get(timeout=0.2), FatalError):
+                    raise found
+                if found == "hung":
+                    return f"made no progress for {self._command.hang_timeout:.0f} s (server.hang_timeout)", ""
+                self._loaded = True
+                self._update(phase="ready")
+        code = child.returncode
+        return f"died of signal {-code}" if code < 0 else f"exited with status {code}", ""
 
-    async def _until_unused(self) -> None:
-        while True:
-            await asyncio.sleep(0.5)
-            with suppress(Timeout), host_lock().acquire(timeout=0):
-                if not self._folder.users():
-                    self._write_log(b"tracemill: nothing uses this server; stopping it\n")
-                    self._update(phase="stopping")
-                    return
+    def _watch(self, child: subprocess.Popen[bytes], news: SimpleQueue[str | FatalError]) -> None:
+        """In a thread of its own, since a hung server may take long not to answer."""
+        command, health, server = self._command, Health(self._command, self._key), Process.of(child.pid)
+        while command.role != "rank" and child.returncode is None:  # only the first rank serves
+            holders = set(network.listeners(command.port))
+            # SGLang finds out only after loading the weights, and until then the stranger would pass for it.
+            if holders and not holders & set(server.session()) and server.alive():
+                return news.put(FatalError(network.port_taken(command.host, command.port)))
+            if holders and health.ready():
+                break
+            time.sleep(0.25)
+        news.put("ready")
+        moved = time.monotonic()
+        while command.role not in ("rank", "router") and child.returncode is None:
+            if health.moves():
+                moved = time.monotonic()
+            elif time.monotonic() - moved > command.hang_timeout:
+                return news.put("hung")
+            time.sleep(min(10.0, command.hang_timeout / 5))
+        return None
+
+    def _require_a_user(self) -> None:
+        if self._told_to_stop or (self._job and not self._job.alive()):
+            raise _Unwanted
+        with suppress(BlockingIOError), host_lock(wait=False):
+            if not self._folder.users():
+                self._write_log(b"tracemill: nothing uses this server; stopping it\n")
+                self._update(phase="stopping")
+                raise _Unwanted
 
     def _spawn(self) -> tuple[subprocess.Popen[bytes], threading.Thread]:
         self._loaded = False
         argv, env = list(self._command.argv), dict(self._env)
-        if self._key:  # in a private file, since anyone on the host can read a command line
+        if self._key and self._command.role == "router":
+            argv[1:2], env["TRACEMILL_KEY"] = ["-c", _WITH_KEY], self._key
+        elif self._key:  # in a private file, since anyone on the host can read a command line
             secrets = self._folder.path / "secrets.yaml"
             secrets.touch(mode=0o600)
             secrets.write_text(f"api-key: {json.dumps(self._key)}\n")
             argv += ["--config", str(secrets)]
-        if "--device cpu" in " ".join(argv):  # a file store, since torch's TCP store listens everywhere
+        # A file store, since torch's TCP store listens everywhere.
+        if "--device cpu" in " ".join(argv) and "--dist-init-addr" not in argv:
             store = self._folder.path / "torch-store"
             store.unlink(missing_ok=True)
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{store}"
-        prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: 0)
+        prctl, began = getattr(ctypes.CDLL(None), "prctl", lambda *_: 0), time.time()
         child = subprocess.Popen(
             argv,
             env=env,
@@ -153,7 +177,7 @@ class Supervisor:
             # If the supervisor is killed, the server goes too, rather than hold the GPUs unowned.
             preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
         )
-        self._update(phase="starting", server=Process.of(child.pid), start_id=uuid.uuid4().hex)
+        self._update(phase="starting", server=Process.of(child.pid), start_id=uuid.uuid4().hex, began=began)
         copier = threading.Thread(target=self._copy_log, args=[child.stdout], daemon=True)
         copier.start()
         return child, copier
@@ -173,30 +197,24 @@ class Supervisor:
     def _stop_server(self, grace: float) -> list[int]:
         return self._state.server.stop_session(grace) if self._state.server else []
 
-    def _obituary(self, headline: str) -> str:
+    def _obituary(self, headline: str, detail: str) -> str:
+        if detail:
+            return f"{headline} {detail}"
         recent = f"{self._folder.log_tail(200)}\n{headline}"
         cause = next((f" Likely cause: {why}." for pattern, why in _CAUSES if re.search(pattern, recent)), "")
         tail = "\n".join(f"  {line[:300]}" for line in self._folder.log_tail(15).splitlines())
         return f"{headline}{cause}\nThe end of {self._folder.log}:\n{tail}"
 
     def _update(self, **changes: Any) -> None:
-        self._state = msgspec.structs.replace(self._state, **changes)
+        self._state = replace(self._state, **changes)
         with suppress(OSError):
             self._folder.save(self._state)
 
 
-def _exit_text(code: int) -> str:
-    return f"died of signal {-code}" if code < 0 else f"exited with status {code}"
-
-
 def main() -> None:
-    # The launcher saves the first state before it closes our stdin.
+    # Whoever starts us saves the first state before it closes our stdin.
     given = json.load(sys.stdin)
     folder = ServerFolder(sys.argv[1])
     state = folder.state()
     if state and state.supervisor.pid == os.getpid():
-        asyncio.run(Supervisor(folder, state, given["env"], given["api_key"]).run())
-
-
-if __name__ == "__main__":
-    main()
+        Supervisor(folder, state, given["env"], given["api_key"]).run()

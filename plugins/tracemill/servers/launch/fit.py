@@ -1,21 +1,15 @@
 """Whether a model fits the GPUs or the memory that its server would take, known before any download."""
 
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from tracemill.errors import FatalError
 from tracemill.model.spec import ModelSpec
-from tracemill.recipe.schema import Launch
-from tracemill.servers.host import cpu, gpus
-from tracemill.servers.host.machine import this_machine
-from tracemill.servers.launch.flags import merged_flags
-from tracemill.servers.launch.footprint import Footprint, footprint
-from tracemill.servers.launch.parallel import Layout, layout, number
-from tracemill.servers.launch.runtime import Runtime, choose_runtime
+from tracemill.servers.host.survey import SKIP_MEMORY_CHECK
+from tracemill.servers.launch.footprint import Footprint
+from tracemill.servers.launch.parallel import Layout, layout, number, visible
 from tracemill.servers.launch.sizing import size_for
+from tracemill.servers.launch.topology import Member
 
-_OVERRIDE = "TRACEMILL_SKIP_MEMORY_CHECK"
 _ROOMY = 0.85  # weights above this share of a GPU leave little for the KV cache and the activations
 # With one of these, a part of the weights that we can't work out stays off the GPUs.
 _UNKNOWN_SAVINGS = ("offload_group_size", "kt_weight_path", "ple_offload_embedding", "engram_config")
@@ -31,25 +25,25 @@ class Fit:
     problems: list[str] = field(default_factory=list)
 
 
-def assess(model: ModelSpec, launch: Launch, hub_token: str | None = None) -> Fit:
-    """Reads the model's config and asks nvidia-smi. It installs nothing, starts nothing and fetches no weights."""
-    runtime, flags = choose_runtime(launch), merged_flags(model, launch)
-    size = footprint(model, launch.model_path, hub_token)
-    return (_on_cpu if runtime.on_cpu else _on_gpus)(model, size, runtime, flags, launch)
+def assess(model: ModelSpec, size: Footprint, member: Member, site: Sequence[Member] = ()) -> Fit:
+    """For one of a site's processes. It installs nothing, starts nothing and fetches no weights."""
+    if member.role == "router":
+        return Fit()
+    if member.runtime.on_cpu:
+        return _on_cpu(model, size, member)
+    beside = [other for other in site if other.host == member.host and other.role != "router"]
+    return _on_gpus(model, size, member, beside)
 
 
-def _on_cpu(model: ModelSpec, size: Footprint, runtime: Runtime, flags: dict[str, Any], launch: Launch) -> Fit:
-    machine, fit = this_machine(), Fit()
-    sizing = size_for(size, model.context, machine, flags, launch.env.get("OMP_NUM_THREADS"))
+def _on_cpu(model: ModelSpec, size: Footprint, member: Member) -> Fit:
+    assert member.sizing
+    runtime, sizing, machine, fit = member.runtime, member.sizing, member.sizing.machine, Fit()
     chosen = f"SGLang runs on the CPU, because {runtime.why_cpu}."
     if runtime.missed_gpu:
         chosen += " To use a GPU all the same, set server.launch.device: gpu."
     (fit.warnings if runtime.missed_gpu else fit.notes).append(chosen)
-    try:
-        if runtime.python == str(cpu.python()):
-            cpu.require_supported()
-    except FatalError as error:
-        return Fit(problems=[f"{chosen} {error}"])
+    if runtime.python == member.survey.cpu_python and member.survey.cpu_unsupported:
+        return Fit(problems=[f"{chosen} {member.survey.cpu_unsupported}"])
     needs = f"{model.path} needs about {sizing.needed / 1e9:.1f} GB of memory in {sizing.flags['dtype']}"
     needs += f", and this host allows {machine.memory / 1e9:.1f} GB."
     if sizing.least > machine.memory:
@@ -57,7 +51,7 @@ def _on_cpu(model: ModelSpec, size: Footprint, runtime: Runtime, flags: dict[str
         fix = "Run it on a GPU host, or attach to a server with server.urls."
         if ours.least <= machine.memory:
             fix = f"It fits in {ours.flags['dtype']}: take dtype and the parallel sizes out of server.launch.args."
-        _refuse(fit, f"{needs} {chosen} {fix}", launch)
+        _refuse(fit, f"{needs} {chosen} {fix}", member)
         return fit
     fit.notes.append(sizing.summary)
     if sizing.tight:
@@ -67,22 +61,22 @@ def _on_cpu(model: ModelSpec, size: Footprint, runtime: Runtime, flags: dict[str
     return fit
 
 
-def _on_gpus(model: ModelSpec, size: Footprint, runtime: Runtime, flags: dict[str, Any], launch: Launch) -> Fit:
+def _on_gpus(model: ModelSpec, size: Footprint, member: Member, beside: list[Member]) -> Fit:
     def unchecked(why: str) -> Fit:
         return Fit(notes=[f"Whether the weights fit the GPUs is not checked, because {why}."])
 
-    named = runtime.environment().get("CUDA_VISIBLE_DEVICES")
+    flags, named = member.flags, member.variable("CUDA_VISIBLE_DEVICES")
     if flags.get("device") not in (None, "cuda"):
         return unchecked(f"server.launch.args.device is {flags['device']}")
-    if absence := gpus.absence():
+    if absence := member.survey.absence:
         return unchecked(absence.why)
     if "MIG-" in (named or ""):
         return unchecked("CUDA_VISIBLE_DEVICES names a MIG slice")
-    visible, spread = gpus.visible(named), layout(flags)
-    try:
-        taken = gpus.taken(flags, visible)
-    except FatalError as error:
-        return Fit(problems=[str(error)])
+    seen, spread, taken = len(visible(member.survey.gpus, named)), layout(flags), member.gpus
+    if len(taken) < spread.on_this_host:
+        needed = int(number(flags, "base_gpu_id")) + spread.on_this_host
+        fix = "Lower tp_size or the replicas, or check CUDA_VISIBLE_DEVICES."
+        return Fit(problems=[f"The launch flags need {needed} GPUs, and {seen} are visible. {fix}"])
 
     memory = min(gpu.total_mib for gpu in taken) << 20
     if not memory:
@@ -90,22 +84,31 @@ def _on_gpus(model: ModelSpec, size: Footprint, runtime: Runtime, flags: dict[st
     elif not size.stored_bytes:
         fit = unchecked("this host doesn't see the weights")
     else:
-        fit = _against_memory(model, size, flags, launch, memory, len(visible))
-    # Who places a server on certain GPUs has thought about the others.
-    if len(taken) < len(visible) and not fit.problems and not {"base_gpu_id", "gpu_id_step"} & set(flags):
-        copies = len(visible) // spread.shards
-        more = f"set dp_size: {copies}" if copies > spread.replicas and spread.nodes == 1 else "raise tp_size"
-        fit.warnings.append(
-            f"The server takes {len(taken)} of the {len(visible)} visible GPUs. To use more, {more} in "
-            "server.launch.args. To keep the others free, name its own in CUDA_VISIBLE_DEVICES."
-        )
+        fit = _against_memory(model, size, member, memory, seen)
+    if not fit.problems:
+        fit.warnings.extend(_idle_gpus(beside or [member], seen))
     return fit
 
 
-def _against_memory(
-    model: ModelSpec, size: Footprint, flags: dict[str, Any], launch: Launch, memory: int, visible: int
-) -> Fit:
-    spread, fit = layout(flags), Fit()
+def _idle_gpus(servers: list[Member], seen: int) -> list[str]:
+    """`servers`: all on one host."""
+    taken, flags = sum(len(server.gpus) for server in servers), servers[0].flags
+    if taken == seen or number(flags, "base_gpu_id") or "gpu_id_step" in flags:
+        return []  # who places a server on certain GPUs has thought about the others
+    if len(servers) > 1:
+        used = f"The servers take {taken} of the {seen} visible GPUs. To use more, raise replicas or tp_size."
+        return [f"{used} To keep the others free, name theirs in CUDA_VISIBLE_DEVICES."]
+    if "base_gpu_id" in flags:
+        return []
+    spread = layout(flags)
+    copies = seen // spread.shards
+    more = f"set dp_size: {copies}" if copies > spread.replicas and spread.nodes == 1 else "raise tp_size"
+    used = f"The server takes {taken} of the {seen} visible GPUs. To use more, {more} in server.launch.args."
+    return [f"{used} To keep the others free, name its own in CUDA_VISIBLE_DEVICES."]
+
+
+def _against_memory(model: ModelSpec, size: Footprint, member: Member, memory: int, seen: int) -> Fit:
+    flags, spread, fit = member.flags, layout(member.flags), Fit()
     weights = size.weights(flags.get("dtype"), flags.get("quantization") or flags.get("modelopt_quant"))
     offloaded = number(flags, "cpu_offload_gb") * 2**30  # by each GPU
     fraction = number(flags, "mem_fraction_static", default=1)
@@ -121,12 +124,12 @@ def _against_memory(
         return Fit(notes=[facts])
 
     larger = [tp for tp in _TP_SIZES if tp > spread.tp and _valid(tp, size, spread)]
-    here = [tp for tp in larger if tp * spread.pp * spread.replicas <= visible * spread.nodes]
+    here = [tp for tp in larger if tp * spread.pp * spread.replicas <= seen * spread.nodes]
     enough = [tp for tp in here if share(tp) <= roomy] or [tp for tp in here[::-1] if share(tp) <= most]
     if enough:
         fix = f"Set tp_size: {enough[0]} in server.launch.args."
     elif elsewhere := [tp for tp in larger if share(tp) <= roomy]:
-        fix = f"With room to work, it needs tp_size: {elsewhere[0]}, and so more GPUs than the {visible} visible here. "
+        fix = f"With room to work, it needs tp_size: {elsewhere[0]}, and so more GPUs than the {seen} visible here. "
         fix += "Use more or larger GPUs, or a quantized model."
     else:
         fix = "No tp_size that divides its attention heads is enough. Use pp_size, larger GPUs or a quantized model."
@@ -136,7 +139,7 @@ def _against_memory(
     elif saving := next((name for name in _UNKNOWN_SAVINGS if flags.get(name) not in (None, False, -1)), None):
         fit.warnings.append(f"{facts} Whether {saving} keeps enough of them off the GPUs is not checked.")
     else:
-        _refuse(fit, f"{facts} {fix}", launch)
+        _refuse(fit, f"{facts} {fix}", member)
     return fit
 
 
@@ -144,9 +147,9 @@ def _valid(tp: int, size: Footprint, spread: Layout) -> bool:
     return all(tp % group == 0 for group in spread.groups) and size.splits_over(tp // spread.groups[0])
 
 
-def _refuse(fit: Fit, why: str, launch: Launch) -> None:
+def _refuse(fit: Fit, why: str, member: Member) -> None:
     """The figures are estimates, and SGLang keeps parts of some models in the host's memory unasked."""
-    if launch.env.get(_OVERRIDE, os.environ.get(_OVERRIDE)) == "1":
+    if member.variable(SKIP_MEMORY_CHECK) == "1":
         fit.warnings.append(why)
     else:
-        fit.problems.append(f"{why} If this estimate is wrong, set {_OVERRIDE}=1.")
+        fit.problems.append(f"{why} If this estimate is wrong, set {SKIP_MEMORY_CHECK}=1.")

@@ -1,22 +1,17 @@
 """SGLang's command line: the family's flags with the recipe's over them, checked before weights load."""
 
 import json
-import logging
 import threading
-from pathlib import Path
 from typing import Any
 
-from tracemill import home
-from tracemill.errors import FatalError, UsageError, suggestion
+from tracemill.errors import UsageError, suggestion
 from tracemill.model import families
 from tracemill.model.digest import digest
 from tracemill.model.spec import ModelSpec
-from tracemill.recipe.schema import Launch
-from tracemill.servers.host import processes
+from tracemill.servers.host import environment
+from tracemill.servers.host.environment import Interpreter
+from tracemill.servers.launch.hosts import Host
 from tracemill.servers.launch.parallel import spelled_out
-from tracemill.servers.launch.runtime import Runtime
-
-log = logging.getLogger(__name__)
 
 _REFUSED = {
     "allow_auto_truncate": "it cuts prompts silently, so rows would hold tokens that the model never saw",
@@ -37,10 +32,10 @@ _SAME_PARSER = {"qwen25": "qwen", "glm45": "glm", "qwen3-thinking": "qwen3"}
 _RENAMED = {"cuda_graph_max_bs": "cuda_graph_max_bs_decode"}
 
 
-def merged_flags(model: ModelSpec, launch: Launch) -> dict[str, Any]:
+def merged_flags(model: ModelSpec, args: dict[str, Any]) -> dict[str, Any]:
     family = families.named(model.family)
     expected = {"reasoning_parser": family.reasoning_parser, "tool_call_parser": family.tool_parser}
-    for name, value in launch.args.items():
+    for name, value in args.items():
         if name == "trust_remote_code" and value == model.trust_remote_code:
             continue
         if name in _REFUSED and value is not False:
@@ -51,9 +46,9 @@ def merged_flags(model: ModelSpec, launch: Launch) -> dict[str, Any]:
                 f"server.launch.args.{name} is {value}, but the {family.name} family needs {wanted}. Remove "
                 "the flag, or set model.family if the model is of another family."
             )
-    if reason := unsafe(launch.args):
+    if reason := unsafe(args):
         raise UsageError(f"server.launch.args: {reason}.")
-    return {**expected, "trust_remote_code": model.trust_remote_code, **spelled_out(launch.args)}
+    return {**expected, "trust_remote_code": model.trust_remote_code, **spelled_out(args)}
 
 
 def unsafe(flags: dict[str, Any]) -> str | None:
@@ -79,29 +74,18 @@ def to_argv(flags: dict[str, Any]) -> list[str]:
     return argv
 
 
-def check_flags(runtime: Runtime, flags: dict[str, Any], stop: threading.Event | None = None) -> None:
-    """Ask the installed SGLang's own parser. It takes seconds, so a pass is remembered."""
-    argv = to_argv({"model_path": "model", **flags})
-    passed = home.folder("servers", ".flags") / digest(runtime.python, argv)
-    if passed.exists():
-        return
-    log.info("Checking the launch flags with SGLang's own parser")
-    script = Path(processes.__file__).with_name("ask_parser.py").read_text()
-    result = processes.run([runtime.python, "-P", "-c", script, *argv], stop, env=runtime.environment())
-    try:
-        answer = json.loads(result.stdout.splitlines()[-1])
-    except (IndexError, ValueError):
-        tail = "\n".join(result.stderr.splitlines()[-5:])
-        raise FatalError(
-            f"{runtime.python} cannot import SGLang:\n{tail}\n"
-            "Install sglang there, or point server.launch.python at an environment that has it."
-        ) from None
-    known = [option.removeprefix("--").replace("-", "_") for option in answer["options"]]
+def check_flags(
+    host: Host, interpreter: Interpreter, flags: dict[str, Any], stop: threading.Event, package: str = "sglang"
+) -> None:
+    """Ask the parser that is installed there."""
+    argv, program = to_argv(flags), "SGLang" if package == "sglang" else package
+    answer = host.call(environment.parse, interpreter, package, argv, digest(interpreter.python, package, argv), stop)
+    known = [option.removeprefix("--").replace("-", "_") for option in answer.options]
     # argparse accepts abbreviations, which would slip past the refusals above.
     for name in (name for name in flags if name not in known and to_argv({name: flags[name]})):
         renamed = _RENAMED.get(name)
         hint = f"It is now {renamed}." if renamed in known else suggestion(name, known, fallback="")
-        raise UsageError(f"server.launch.args.{name}: SGLang {answer['version']} has no such flag. {hint}".strip())
-    if answer["error"]:
-        raise UsageError(f"server.launch.args: SGLang {answer['version']} refuses them: {answer['error']}")
-    passed.touch()
+        problem = f"server.launch.args.{name}: {program} {answer.version} has no such flag. {hint}"
+        raise UsageError(host.said(problem.strip()))
+    if answer.error:
+        raise UsageError(host.said(f"server.launch.args: {program} {answer.version} refuses them: {answer.error}"))

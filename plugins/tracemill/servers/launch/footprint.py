@@ -6,6 +6,7 @@ from typing import Any
 
 from tracemill.model import files
 from tracemill.model.spec import ModelSpec
+from tracemill.model.weight_files import local_weights
 
 _FLOAT32 = ("float32", "float")
 
@@ -47,7 +48,7 @@ def footprint(model: ModelSpec, model_path: str | None, hub_token: str | None) -
     folder = files.small_files(model.path, model.commit, hub_token)
     config = files.read_json(folder / "config.json")
     config |= config.get("text_config") or config.get("llm_config") or {}
-    weights = model.weights or (files.local_weights(Path(model_path)) if model_path else [])
+    weights = model.weights or (local_weights(Path(model_path)) if model_path else [])
     # Some repositories hold the weights twice, and SGLang loads the files that the index names.
     indexed = set(files.read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
     loaded = [file for file in weights if file.name in indexed] or weights

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tracemill.errors import UsageError
+from tracemill.servers.host.gpus import Gpu
 
 # The first is the one that we pass on. SGLang takes `tp` and `dp` only as abbreviations, which are refused.
 _SPELLINGS = (
@@ -59,3 +60,17 @@ def layout(flags: dict[str, Any]) -> Layout:
     # Before 1.0, this flag made dp_size mean what attn_dp_size does now.
     attention, replicas = (dp, 1) if flags.get("enable_dp_attention") else (size("attn_dp_size"), dp)
     return Layout(tp, pp, replicas, size("nnodes"), (attention, ep))
+
+
+def visible(gpus: list[Gpu], named: str | None) -> list[Gpu]:
+    """The GPUs that a process sees with this CUDA_VISIBLE_DEVICES."""
+    if named is None:
+        return gpus
+    names = [name.strip() for name in named.split(",") if name.strip()]
+    return [gpu for name in names for gpu in gpus if name == gpu.index or gpu.uuid.startswith(name)]
+
+
+def taken(flags: dict[str, Any], gpus: list[Gpu]) -> list[Gpu]:
+    """Those of the visible GPUs that SGLang takes with these flags, as far as there are enough."""
+    first, step = int(number(flags, "base_gpu_id")), int(number(flags, "gpu_id_step", default=1))
+    return gpus[first::step][: layout(flags).on_this_host]

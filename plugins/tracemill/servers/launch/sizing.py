@@ -20,6 +20,7 @@ _PREFILL_STEP = 512
 class Sizing:
     flags: dict[str, Any]  # defaults, which the recipe's flags go over
     threads: str
+    machine: Machine  # or this server's share of it
     summary: str
     slow: bool  # bfloat16 on a processor without instructions for it
     needed: int  # bytes
@@ -74,6 +75,7 @@ def size_for(
     return Sizing(
         flags=flags if small else flags | {"chunked_prefill_size": _PREFILL_STEP},
         threads=threads,
+        machine=machine,
         summary=(
             f"It computes in {dtype}, because {why}. Threads: {threads}, of {machine.cores} cores. Context: "
             f"{context:,} tokens, in a KV pool of {pool:,}. Memory: about {total / 1e9:.1f} of "

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
-from tracemill.dataset.sessions import LEAST_TOLERANCE, REPLAY, PreflightCheck, ServerInfo
+from tracemill.dataset.sessions import LEAST_TOLERANCE, REPLAY, TOOL_PARSER, PreflightCheck, ServerInfo
 from tracemill.errors import FatalError
 from tracemill.model.chat import Chat
 from tracemill.model.messages import Message, openai_message
@@ -18,7 +18,7 @@ from tracemill.recipe import Recipe
 from tracemill.servers.backends.base import Backend
 from tracemill.servers.backends.faults import Absent, Disconnected, Fault, Refused, patiently
 from tracemill.servers.backends.pieces import Pieces
-from tracemill.servers.backends.rendering import render_on_server, tool_parser
+from tracemill.servers.backends.rendering import calls_unparsed, render_on_server, tool_parser
 from tracemill.servers.launch.flags import unsafe
 from tracemill.servers.preflight.canaries import QUESTIONS, Canaries, Finding, Judge
 from tracemill.servers.preflight.scoring import calibrate
@@ -48,21 +48,34 @@ class Preflight:
     async def run(self) -> list[PreflightCheck]:
         """Stops at the first failure, since sending another model's ids could kill the server."""
         checks = []
+        behind = [
+            (f"{role} {name}", check)
+            for role, side in self._backend.sides
+            for name, check in Preflight(
+                side, await patiently(side.describe), self._chat, self._recipe, self._judge, self._tools
+            )._without_generating()
+        ]
         for name, check in (
-            ("model", self._model),
-            ("flags", self._flags),
-            ("tokenizer", self._tokenizer),
-            ("rendering", self._rendering),
+            *(behind or self._without_generating()),
             ("thinking", self._thinking),
             ("canaries", self._canaries),
             ("chat endpoint", self._chat_endpoint),
             (REPLAY, self._replay),
-            ("tool parser", self._tool_parser),
+            (TOOL_PARSER, self._tool_parser),
         ):
             checks.append(await _shown(name, check))
             if checks[-1].status == "failed":
                 break
         return checks
+
+    def _without_generating(self) -> list[tuple[str, Callable[[], Awaitable[Finding]]]]:
+        """The checks that a prefill or a decode server can answer by itself."""
+        return [
+            ("model", self._model),
+            ("flags", self._flags),
+            ("tokenizer", self._tokenizer),
+            ("rendering", self._rendering),
+        ]
 
     @property
     def _probe_tokens(self) -> int:
@@ -231,12 +244,8 @@ class Preflight:
         if parser is None:
             fix = ". Use SGLang, started with --tool-call-parser" * self._tools
             return "warning" if self._tools else "not checked", f"the server has none, {consequence}{fix}"
-        try:
-            await patiently(lambda: self._backend.parse_calls("Hello", [], parser))
-        except Disconnected:
-            raise
-        except (Fault, Refused) as error:
-            return "warning", f"/parse_function_call does not answer ({error}), {consequence}"
+        if why := await calls_unparsed(self._backend, parser):
+            return "warning", f"it can't parse calls with {parser} ({why}), {consequence}"
         return "passed", parser
 
     async def _prompt(self, question: str) -> list[int]:

@@ -10,7 +10,6 @@ from tracemill.dataset.runs.closing import close_run
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.storage import StorageError
 from tracemill.errors import TracemillError
-from tracemill.servers.launch.launcher import release_servers
 from tracemill.steps.generate.chunk import Attempt
 from tracemill.steps.run import Run
 
@@ -63,5 +62,5 @@ def _attempt(run: Run, index: int, next_may_load: threading.Event) -> None:
     if attempt.has_work_left and (reason := attempt.closed):
         log.info("Chunk %s ends early: %s.", index + 1, reason)
         close_run(run.folder, reason)
-        release_servers(run.recipe.uri)  # the teardown would wait for every queued chunk to pass through
+        run.release_servers()  # the teardown would wait for every queued chunk to pass through
     attempt.report()

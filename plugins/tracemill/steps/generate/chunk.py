@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from tracemill.dataset import journal
@@ -15,7 +16,6 @@ from tracemill.dataset.storage import StorageError
 from tracemill.dataset.storage.tables import prompts_in, read_table
 from tracemill.errors import FatalError, Stopped
 from tracemill.servers.dispatch.pool import Pool
-from tracemill.servers.host.folder import Lease
 from tracemill.steps.generate.breaker import Breaker, Tripped
 from tracemill.steps.generate.replay import replay
 from tracemill.steps.generate.reply import ChunkResources
@@ -31,7 +31,7 @@ _LAST_REPLAY_SECONDS = 2  # once the run is to end
 class Attempt:
     def __init__(self, run: Run, chunk: Chunk, next_may_load: threading.Event) -> None:
         self._run, self._chunk, self._stop, self._next_may_load = run, chunk, run.stop, next_may_load
-        self._rules = run.rules(run.folder.plan().outgrown)
+        self._rules = run.rules(run.folder.plan().mendable)
         self._folder = journal.folder(run.id, chunk.index)
         self._prompts = list(prompts_in(read_table(run.storage, chunk.prompts)))
         self._reporter, self._active = Reporter(run.folder, chunk, run.recipe.sampling.samples, lambda: run.chat), 0
@@ -75,18 +75,16 @@ class Attempt:
     async def work(self) -> None:
         run = self._run
         self._breaker = Breaker(run.folder, run.recipe.validation, lambda: run.chat, self._reporter.progress.stopped_by)
-        servers = run.servers()
-        self._pool = Pool(servers, run.sessions(), fresh=self._breaker.awaits_preflight)
         self._in_flight: dict[str, asyncio.Event] = {}
         chat = await asyncio.to_thread(lambda: run.chat)
+        self._pool = Pool(run.servers(), run.sessions(), fresh=self._breaker.awaits_preflight)
         self._writer = journal.Writer(run.storage, run.id, self._chunk.index)
         cuts_loops = run.recipe.validation.policy("repetition") != "keep"
         shared = ChunkResources(
             chat, self._pool, self._writer.drafts, self._stored, cuts_loops, self._reporter.tokens_arrived
         )
         self._turns = Turns(run.folder, run.recipe, shared, any(prompt.script.follow_ups for prompt in self._prompts))
-        self._lease = Lease(servers.folder, servers.owner)
-        self._ahead = self._pool.share(self._lease, self._chunk.index, self._reporter.left)
+        self._ahead = self._pool.share(self._chunk.index, self._reporter.left)
         try:
             async with asyncio.TaskGroup() as group:
                 helpers = [group.create_task(job) for job in (self._pool.watch(), self._tick(), self._share())]
@@ -102,10 +100,10 @@ class Attempt:
         except ExceptionGroup as errors:
             raise _first(errors) from None
         finally:
-            if self.closed:  # the supervisor then stops the server, while this chunk is still writing
-                servers.folder.release(servers.owner)
-            self._lease.end()
-            self._writer.close(run.recipe.server.outage_timeout, self._stop)
+            # Together, since SIGTERM leaves 5 s for both. A closed run's server stops while the chunk is writing.
+            with ThreadPoolExecutor(1) as beside:
+                beside.submit(self._pool.close, bool(self.closed))
+                self._writer.close(run.recipe.server.outage_timeout, self._stop)
             with suppress(StorageError):  # the other chunks have breakers of their own
                 self._breaker.save()
 
@@ -167,7 +165,7 @@ class Attempt:
                 raise Stopped
             if self._writer.error:
                 raise self._writer.error
-            self._ahead = self._pool.share(self._lease, self._chunk.index, self._reporter.left)
+            self._ahead = self._pool.share(self._chunk.index, self._reporter.left)
             if self._ahead <= 2 * self._pool.capacity:
                 self._next_may_load.set()
             if self.closed:

@@ -61,6 +61,11 @@ class GrowingReply:
     def ids(self) -> Ids:
         return np.concatenate([self._extends, self.draft.ids])
 
+    @property
+    def has_stopped(self) -> bool:
+        """It was interrupted just as it ended, or only its tool calls are left to parse."""
+        return bool(self.tokens) and self.ids[-1] in self._shared.chat.spec.stop_ids
+
     def start_again(self) -> None:
         self.lost_tokens += self.tokens
         self._extends = self._extends[:0]
@@ -78,8 +83,8 @@ class GrowingReply:
 
     async def grow(self, endpoint: Endpoint, cap: int, rid: str) -> FinishReason:
         """Until it ends. If this raises, what has arrived stays, and the next try goes on from there."""
-        if self.tokens and self.ids[-1] in self._shared.chat.spec.stop_ids:
-            return "stop"  # it was interrupted just as it ended
+        if self.has_stopped:
+            return "stop"
         while ask := self._ask(endpoint, cap - self.tokens, rid):
             try:
                 return await self._receive(endpoint, ask)
@@ -157,4 +162,4 @@ class GrowingReply:
         self.draft.add(session.id, piece.output_ids)
         self._shared.on_tokens(count)
         if count > 1:
-            self._shared.pool.note_progress()
+            endpoint.note_progress()

@@ -133,12 +133,13 @@ class Turns:
             turn.stored_tokens = turn.reply.draft.tokens
         reply, turn.resumable = turn.reply, endpoint.pieces.can_continue(self._model.sampling)
         if not turn.ended:
-            if reply.tokens and not turn.resumable:
+            if reply.tokens and not turn.resumable and not reply.has_stopped:
                 reply.start_again()
             if probe:
                 await reply.probe(endpoint, rid)
                 return self._record(turn, session.id, "failed")  # the courier drops it
-            self._maybe_sample(turn, reply, session)
+            if not reply.has_stopped:
+                self._maybe_sample(turn, reply, session)
             turn.ended = await reply.grow(endpoint, cap, rid)
         output, finish = reply.ids, turn.ended
         if len(output) > max(cap, len(turn.extends)):  # the cap has been lowered since they were stored

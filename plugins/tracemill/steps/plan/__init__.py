@@ -21,7 +21,7 @@ from tracemill.dataset.storage.scatter import Scatter
 from tracemill.dataset.storage.tables import prompts_in, read_table, to_parquet, values
 from tracemill.errors import FatalError
 from tracemill.model import families
-from tracemill.steps.plan.capacity import chunk_size, outgrown_sessions
+from tracemill.steps.plan.capacity import chunk_size, mendable
 from tracemill.steps.plan.guard import guard_against_loss, guard_against_redoing
 from tracemill.steps.plan.order import Work, before_the_sorted, in_order, may_sort_by_length
 from tracemill.steps.plan.selection import select
@@ -46,8 +46,8 @@ def plan(run: Run) -> Plan:
     if not selection:
         raise FatalError("No prompt is left after filters and de-duplication. Check the recipe's sources.")
 
-    outgrown = outgrown_sessions(run.storage, run.recipe, run.settings.model, run.servers, index.cut_by_context)
-    work, fresh, mended = _missing_work(run.storage, run.rules(outgrown), list(counts), selection, index)
+    to_mend = mendable(run.storage, run.recipe, run.settings.model, run.servers, index)
+    work, fresh, mended = _missing_work(run.storage, run.rules(to_mend), list(counts), selection, index)
     by_source = Counter({name: source.selected for name, source in counts.items()})
     state, staged, settings = DatasetState(run.storage), run.staged(), run.settings
     notes = state.notes()
@@ -70,7 +70,7 @@ def plan(run: Run) -> Plan:
         sampled=sorted({*notes.sampled, *(each.source for each in staged if each.sampled)}),
     )
     in_sorted_stretch = left - before_the_sorted(left) if may_sort_by_length(run.recipe) else 0
-    return run.folder.write_once("plan.json", Plan(counts, selection, chunks, files, outgrown, in_sorted_stretch))
+    return run.folder.write_once("plan.json", Plan(counts, selection, chunks, files, to_mend, in_sorted_stretch))
 
 
 def _warn_of_unparsed_calls(run: Run) -> None:

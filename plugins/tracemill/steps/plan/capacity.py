@@ -1,19 +1,23 @@
-"""What a plan takes from its servers' size: how large a chunk should be, and which cut replies can go on."""
+"""What a plan takes from its servers: how large a chunk should be, and which replies they can mend."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
+from tracemill.dataset.journal import Index
+from tracemill.dataset.runs.results import Mendable
 from tracemill.dataset.sessions import Session, launch_digest, read_session
 from tracemill.dataset.storage import Storage
 from tracemill.errors import TracemillError
+from tracemill.model import families
 from tracemill.model.spec import ModelSpec
 from tracemill.recipe import Recipe
-from tracemill.recipe.schema import Launch
+from tracemill.recipe.launch import Launch
 from tracemill.servers.addresses import Servers
-from tracemill.servers.backends import connect
+from tracemill.servers.backends import Address, connect
 from tracemill.servers.backends.base import Backend
 from tracemill.servers.backends.faults import Fault
+from tracemill.servers.backends.rendering import calls_unparsed, tool_parser
 from tracemill.servers.dispatch.window import MOST_SLOTS
 from tracemill.servers.launch.parallel import layout, number
 
@@ -27,16 +31,43 @@ def chunk_size(recipe: Recipe, servers: Callable[[], Servers], prompts: int) -> 
     if settings.chunk_size or prompts <= _USUAL_CHUNK:
         return settings.chunk_size or _USUAL_CHUNK
     if launch:
-        slots = settings.concurrency or _USUAL_SLOTS * layout(launch.args).replicas
+        slots = (settings.concurrency or _USUAL_SLOTS * layout(launch.args).replicas) * launch.likely_replicas
     else:
         slots = settings.concurrency or max(_ask_each(servers(), _slots), default=0)
     return max(_USUAL_CHUNK, 2 * min(slots, MOST_SLOTS))
 
 
-def outgrown_sessions(
+def mendable(
+    storage: Storage, recipe: Recipe, model: ModelSpec, servers: Callable[[], Servers], index: Index
+) -> Mendable:
+    """In doubt there is nothing to mend, so that no night starts a server in vain."""
+    return Mendable(
+        _outgrown(storage, recipe, model, servers, index.cut_by_context),
+        _unparsed(storage, recipe, model, servers, index.with_invalid_calls),
+    )
+
+
+def _unparsed(
+    storage: Storage, recipe: Recipe, model: ModelSpec, servers: Callable[[], Servers], suspects: set[str]
+) -> list[str]:
+    launch, family = recipe.server.launch, families.named(model.family)
+    found = (read_session(storage, id_) for id_ in sorted(suspects))
+    sessions = [session for session in found if session and not session.parses_calls]
+
+    async def parses(backend: Backend) -> int:
+        parser = tool_parser(backend, family, await backend.describe())
+        return bool(parser and not await calls_unparsed(backend, parser))
+
+    if launch:
+        has_parser = launch.args.get("tool_call_parser", family.tool_parser)
+        return [session.id for session in sessions if has_parser and session.launch_args != launch_digest(launch)]
+    return [session.id for session in sessions] if sessions and _ask_each(servers(), parses) else []
+
+
+def _outgrown(
     storage: Storage, recipe: Recipe, model: ModelSpec, servers: Callable[[], Servers], cut: dict[str, int]
 ) -> list[str]:
-    """`cut` has the longest row that each session has cut. In doubt there is none, so that no night starts a server."""
+    """`cut` has the longest row that each session has cut."""
     launch, outgrown = recipe.server.launch, []
     room = min(_ask_each(servers(), _room), default=None) if cut and not launch else None
     for id_, longest in cut.items():
@@ -61,7 +92,8 @@ async def _room(backend: Backend) -> int | None:
 
 
 async def _slots(backend: Backend) -> int | None:
-    return load.slots if (load := await backend.load()) else None
+    size = await backend.size()
+    return size.slots or _USUAL_SLOTS * size.servers
 
 
 def _ask_each(servers: Servers, question: Callable[[Backend], Awaitable[int | None]]) -> list[int]:
@@ -69,7 +101,7 @@ def _ask_each(servers: Servers, question: Callable[[Backend], Awaitable[int | No
 
     async def ask(url: str) -> int | None:
         with suppress(Fault, TracemillError, TimeoutError):
-            async with asyncio.timeout(_ASK_SECONDS), connect(url, servers.api_key) as backend:
+            async with asyncio.timeout(_ASK_SECONDS), connect(Address(url, servers.api_key)) as backend:
                 return await question(backend)
         return None
 

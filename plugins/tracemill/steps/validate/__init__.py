@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def validate(run: Run) -> Validation:
     plan = run.folder.plan()
-    choice = choose(run.storage, plan.selection, run.rules(plan.outgrown), run.checker())
+    choice = choose(run.storage, plan.selection, run.rules(plan.mendable), run.checker())
     conversations, replay = choice.conversations, choice.replay
     verdicts = choice.verdicts.take(np.argsort(hashes(choice.verdicts["id"]), kind="stable"))
     choice = replace(choice, verdicts=verdicts)  # so that only one copy is held

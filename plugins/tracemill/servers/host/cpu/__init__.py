@@ -1,6 +1,9 @@
 """Unmodified SGLang on a CPU: a pinned environment, three import shims, and the flags they need."""
 
+from __future__ import annotations
+
 import hashlib
+import importlib.util
 import logging
 import platform
 import shutil
@@ -9,11 +12,10 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from tracemill import home
 from tracemill.errors import FatalError, Stopped, TracemillError
 from tracemill.servers.host import processes
+from tracemill.servers.host.folder import locked
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +23,7 @@ _HERE = Path(__file__).parent
 _REQUIREMENTS = _HERE / "cpu.txt"
 _TORCH_INDEX = "https://download.pytorch.org/whl/cpu"
 _NEEDED_BYTES = 4 << 30
+_FOR_PREFILL_AND_DECODE = ["sglang-router==0.3.2", "mooncake-transfer-engine-non-cuda==0.3.13.post1"]
 
 # SGLANG_USE_CPU_ENGINE stays unset: it asks for compiled kernels that the published wheels lack.
 ENVIRONMENT = {
@@ -46,7 +49,9 @@ def python() -> Path:
 
 
 def require_supported() -> None:
-    machine = f"{platform.system()} {platform.machine()}"
+    machine, release = f"{platform.system()} {platform.machine()}", sys.version_info[:2]
+    if release < (3, 11):
+        raise FatalError(f"SGLang's CPU runtime needs Python 3.11 or later as python3, and {sys.executable} is older.")
     if machine == "Linux x86_64":
         if "avx2" in Path("/proc/cpuinfo").read_text():
             return
@@ -57,14 +62,30 @@ def require_supported() -> None:
     )
 
 
-def install(stop: threading.Event | None = None) -> None:
+def install(stop: threading.Event | None = None, disaggregated: bool = False) -> None:
     """Install on first use. An interrupted install is simply done again."""
     require_supported()
-    stop, lock = stop or threading.Event(), FileLock(home.folder("runtimes") / ".lock")
+    stop, folder = stop or threading.Event(), python().parents[1]
     while not stop.is_set():
-        with suppress(Timeout), lock.acquire(timeout=0.2):  # another process may be installing
-            return _install(python().parents[1], stop)
+        with suppress(BlockingIOError), locked(home.folder("runtimes") / ".lock", wait=False):
+            _install(folder, stop)
+            if disaggregated and not (folder / "disaggregates").exists():
+                _run("the router and the transfer engine", _installing(_FOR_PREFILL_AND_DECODE), stop)
+                (folder / "disaggregates").touch()
+            return
+        stop.wait(0.2)  # another process is installing
     raise Stopped
+
+
+def _uv() -> list[str]:
+    """It comes with tracemill, and is quicker. A remote host has only Python's own tools."""
+    return [sys.executable, "-m", "uv", "--no-config"] if importlib.util.find_spec("uv") else []
+
+
+def _installing(pins: list[str]) -> list[str]:
+    """Without dependencies, because SGLang asks for CUDA builds of torch and of its kernels."""
+    pip = [*uv, "pip", "install", "-p", str(python())] if (uv := _uv()) else [str(python()), "-m", "pip", "install"]
+    return [*pip, "--no-deps", *pins]
 
 
 def _install(folder: Path, stop: threading.Event) -> None:
@@ -75,8 +96,8 @@ def _install(folder: Path, stop: threading.Event) -> None:
     log.info("Installing SGLang for the CPU into %s (once; about 2.3 GB)", folder)
     pins = _REQUIREMENTS.read_text().split()
     torch = next(pin for pin in pins if pin.startswith("torch=="))
-    uv = [sys.executable, "-m", "uv", "--no-config"]
-    _run("1/3: a new environment", [*uv, "venv", "--clear", "--seed", "-p", sys.executable, str(folder)], stop)
+    venv = [*uv, "venv", "--seed", "-p", sys.executable] if (uv := _uv()) else [sys.executable, "-m", "venv"]
+    _run("1/3: a new environment", [*venv, "--clear", str(folder)], stop)
     # pip, not uv: only pip honours a machine's own wheel folders and mirrors.
     pip = [str(python()), "-m", "pip", "install", "--no-compile", "--no-deps", f"{torch}+cpu"]
     try:
@@ -85,9 +106,8 @@ def _install(folder: Path, stop: threading.Event) -> None:
         raise
     except TracemillError:
         _run("2/3: PyTorch, from its CPU index", [*pip, "--index-url", _TORCH_INDEX], stop)
-    # --no-deps, because SGLang asks for CUDA builds of torch and of its kernels.
     rest = [pin for pin in pins if pin != torch]
-    _run(f"3/3: {len(rest)} packages", [*uv, "pip", "install", "-p", str(python()), "--no-deps", *rest], stop)
+    _run(f"3/3: {len(rest)} packages", _installing(rest), stop)
     (folder / "installed").touch()
 
 

@@ -17,5 +17,14 @@ class ServerArgs:
             "chunked-prefill-size",
         ):
             parser.add_argument(f"--{name}", type=int)
-        for name in ("trust-remote-code", "allow-auto-truncate", "disable-overlap-schedule"):
+        for name in ("dist-init-addr", "disaggregation-mode"):
+            parser.add_argument(f"--{name}")
+        for name in ("nnodes", "node-rank", "base-gpu-id", "disaggregation-bootstrap-port", "stream-interval"):
+            parser.add_argument(f"--{name}", type=int)
+        for name in (
+            "incremental-streaming-output",
+            "trust-remote-code",
+            "allow-auto-truncate",
+            "disable-overlap-schedule",
+        ):
             parser.add_argument(f"--{name}", action="store_true")

@@ -11,19 +11,25 @@ class Parser(argparse.ArgumentParser):
         raise ValueError(message)
 
 
-def main() -> None:
-    import sglang
-    from sglang.srt.server_args import ServerArgs
-
+def main(package: str, *argv: str) -> None:
     parser, error = Parser(), None
-    ServerArgs.add_cli_args(parser)
+    if package == "sglang":
+        from sglang import __version__
+        from sglang.srt.server_args import ServerArgs
+
+        ServerArgs.add_cli_args(parser)
+    else:
+        from sglang_router import __version__
+        from sglang_router.router_args import RouterArgs
+
+        RouterArgs.add_cli_args(parser)
     try:
-        parser.parse_args(sys.argv[1:])
+        parser.parse_args(argv)
     except ValueError as refusal:
         error = str(refusal)
     options = [option for action in parser._actions for option in action.option_strings]
-    print(json.dumps({"version": sglang.__version__, "options": options, "error": error}))
+    print(json.dumps({"version": __version__, "options": options, "error": error}))
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
