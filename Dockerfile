@@ -3,7 +3,8 @@
 ARG SGLANG_TAG=v1.0.1
 
 FROM python:3.11.14-slim-bookworm AS airflow
-RUN pip install --no-cache-dir uv==0.13.15 \
+RUN apt-get update && apt-get install -y --no-install-recommends openssh-client && rm -r /var/lib/apt/lists \
+    && pip install --no-cache-dir uv==0.13.15 \
     && useradd --create-home --uid 50000 tracemill \
     && install -d -o tracemill /state
 WORKDIR /opt/tracemill

@@ -5,7 +5,7 @@ UV_VERSION := 0.13.15
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: setup demo example test test-slow test-interruptions lint bench
+.PHONY: setup demo example test test-slow test-interruptions test-fleet lint bench
 
 setup: .venv/.installed
 
@@ -22,7 +22,10 @@ test-slow: setup
 	$(BIN)/pytest -m "slow and not lengthy"
 
 test-interruptions: setup
-	$(BIN)/pytest -m lengthy
+	$(BIN)/pytest -m lengthy tests/e2e
+
+test-fleet: setup
+	$(BIN)/pytest -m lengthy tests/servers
 
 lint: setup
 	$(BIN)/ruff check .

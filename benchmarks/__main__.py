@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks import real, scale, scheduler, slots, waste
+from benchmarks import between, real, scale, scheduler, slots, waste
 from benchmarks.harness import Figure
 from benchmarks.load import build_model
 from tracemill import home
@@ -20,6 +20,8 @@ BENCHMARKS: dict[str, Callable[[Path], Iterator[Figure]]] = {
     "no-load-endpoint": slots.no_load_endpoint,
     "unequal-servers": slots.unequal_servers,
     "many-slots": slots.many_slots,
+    "tunnel": between.tunnel,
+    "router-ramp-up": between.router_ramp_up,
     "kept-tokens": waste.kept_tokens,
     "many-prompts": scale.many_prompts,
     "long-replies": scale.long_replies,

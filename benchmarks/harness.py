@@ -53,6 +53,12 @@ class Timeline:
         """When as many requests had begun as there are slots."""
         return float(np.sort(self.starts)[self._slots - 1])
 
+    def filled(self) -> float:
+        """When 98% of the slots were first in use at once."""
+        starts = np.sort(self.starts)
+        running = np.arange(1, len(starts) + 1) - np.searchsorted(np.sort(self.ends), starts, "right")
+        return float(np.append(starts[running >= 0.98 * self._slots], np.inf)[0])
+
 
 @dataclass(frozen=True)
 class Server:

@@ -101,6 +101,7 @@ class Simulator:
             "/health": {},
             "/health_generate": {},
             "/v1/models": {"data": [{"id": self._model, "max_model_len": 32768}]},
+            "/server_info": {"model_path": self._model},
             "/model_info": {"model_path": self._model},
             "/v1/loads": {"process_start_time": self._started, "loads": [load]},
             "/timeline": self._slots.timeline,
@@ -182,17 +183,15 @@ def _json(answer: Any) -> web.Response:
     return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
 
 
-async def main(model: str, slots: str, speed: str, *lacks: str) -> None:
+async def serve(model: str, slots: int, speed: float, lacks: list[str], port: int = 0) -> None:
     """Prints its port, and serves until it is ended."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    server = web.Server(
-        Simulator(model, int(slots), float(speed), list(lacks)).handle, access_log=None, handler_cancellation=True
-    )
-    listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
+    server = web.Server(Simulator(model, slots, speed, lacks).handle, access_log=None, handler_cancellation=True)
+    listener = socket.create_server(("127.0.0.1", port), backlog=4096)
     async with await asyncio.get_running_loop().create_server(server, sock=listener, backlog=4096) as serving:
         print(listener.getsockname()[1], flush=True)
         await serving.serve_forever()
 
 
 if __name__ == "__main__":
-    asyncio.run(main(*sys.argv[1:]))
+    asyncio.run(serve(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]), sys.argv[4:]))
