@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
+import psutil
 import pytest
 
 from tests.support.project import ROOT, Project, cli, last_user_turn, wait_for
@@ -18,6 +19,7 @@ from tracemill.dataset import journal
 from tracemill.errors import FatalError, UsageError
 from tracemill.model.families import FAMILIES
 from tracemill.servers.host import cpu
+from tracemill.servers.host.environment import Interpreter
 from tracemill.servers.host.folder import ServerFolder
 from tracemill.servers.host.network import port_is_free
 from tracemill.servers.launch.flags import check_flags
@@ -66,7 +68,7 @@ def test_the_dag_launches_sglang_and_publishes_transformers_own_ids_to_s3(
     reference = subprocess.run(
         [cpu.python(), Path(__file__).with_name("reference.py"), smol_folder, "48"],
         input=json.dumps([row["input_ids"][: row["prompt_tokens"]] for row in rows]),
-        env=project.head().interpreter.environment(),
+        env=Interpreter(str(cpu.python()), cpu.ENVIRONMENT).environment(),
         capture_output=True,
         text=True,
         check=True,
@@ -118,7 +120,9 @@ def test_the_chunk_goes_on_after_sglangs_scheduler_is_killed(sglang, smol, tmp_p
         running = pool.submit(project.run)
         wait_for(lambda: project.storage.list("work/journal"), 120)
         (server,) = ServerFolder.launched()
-        (scheduler,) = (p for p in server.state().server.session() if "scheduler" in " ".join(p.cmdline()))
+        (scheduler,) = (
+            p for p in map(psutil.Process, server.state().server.session()) if "scheduler" in " ".join(p.cmdline())
+        )
         os.kill(scheduler.pid, 9)
         running.result()
     assert len(project.rows()) == 12 and not project.rows("quarantine/")
