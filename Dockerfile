@@ -9,7 +9,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends openssh-client 
     && install -d -o tracemill /state
 WORKDIR /opt/tracemill
 COPY . .
-RUN uv sync --frozen --no-dev --no-editable --no-cache --extra celery
+RUN uv sync --frozen --no-dev --no-editable --no-cache --extra celery --extra math
 ENV PATH=/opt/tracemill/.venv/bin:$PATH
 USER tracemill
 
@@ -18,7 +18,7 @@ FROM lmsysorg/sglang:${SGLANG_TAG} AS gpu
 WORKDIR /opt/tracemill
 COPY . .
 RUN python3 -m pip install --no-cache-dir --target /opt/uv uv==0.13.15 \
-    && /opt/uv/bin/uv sync --frozen --no-dev --no-editable --no-cache --extra celery \
+    && /opt/uv/bin/uv sync --frozen --no-dev --no-editable --no-cache --extra celery --extra math \
     && printf '#!/bin/sh\nPATH="%s" exec python3 "$@"\n' "$PATH" > /usr/local/bin/sglang-python \
     && chmod +x /usr/local/bin/sglang-python
 ENV PATH=/opt/tracemill/.venv/bin:$PATH TRACEMILL_SGLANG_PYTHON=/usr/local/bin/sglang-python

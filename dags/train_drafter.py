@@ -1,9 +1,15 @@
 """An example: train a drafter whenever the Kimi data set has a new latest version.
 
-It starts paused. Its worker, on the queue `gpu`, needs `speculators` on PATH; docs/training.md has the rest.
+It starts paused. Its worker, on the queue `gpu`, needs `speculators` and `vllm` on PATH; docs/training.md has the rest.
 """
 
+import os
+import signal
 import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from http.client import HTTPConnection
 from typing import Any
 
 from airflow.sdk import dag, task
@@ -12,6 +18,38 @@ from airflow.sdk.exceptions import AirflowFailException
 from tracemill.airflow import dataset_asset
 
 TRACES = dataset_asset("kimi-k25")
+DRAFTER = "eagle3"  # or peagle, dflash, dflash2, dspark, xpress, mtp
+# The target model, which makes the hidden states, and the drafter each need GPUs of their own.
+TARGET_GPUS, DRAFTER_GPUS = "0,1,2,3", "4"
+PORT, LOADING_SECONDS = 8000, 3600  # speculators asks on this port
+
+
+def health() -> int | None:
+    with suppress(OSError):
+        (connection := HTTPConnection("127.0.0.1", PORT, timeout=10)).request("GET", "/health")
+        return connection.getresponse().status
+    return None
+
+
+@contextmanager
+def hidden_state_server(command: Sequence[str]) -> Iterator[None]:
+    if health():
+        raise AirflowFailException(f"Another server has port {PORT}, and the trainer would ask that one. Stop it.")
+    command = [*command, "--tensor-parallel-size", str(len(TARGET_GPUS.split(",")))]
+    server = subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": TARGET_GPUS}, process_group=0)
+    try:
+        deadline = time.monotonic() + LOADING_SECONDS
+        while health() != 200:
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise AirflowFailException("vLLM did not come up. Its output is above.")
+            time.sleep(1)
+        yield
+    finally:
+        server.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(4)
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)  # its workers hold the GPUs
 
 
 @dag(schedule=[TRACES], is_paused_upon_creation=True, max_active_runs=1, doc_md=__doc__, tags=["tracemill", "example"])
@@ -26,10 +64,14 @@ def train_drafter() -> None:
         if not (events := context["triggering_asset_events"][TRACES]):
             raise AirflowFailException("A new version triggers this DAG. To train by hand, use `tracemill pull`.")
         published = max((event.extra for event in events), key=lambda extra: extra["version"])
-        checkpoints = folder("drafters", published["version"])
+        checkpoints, env = folder("drafters", published["version"]), os.environ | {"CUDA_VISIBLE_DEVICES": DRAFTER_GPUS}
         with TemporaryDirectory(dir=checkpoints) as scratch:
-            pulled = pull(published["uri"], f"{scratch}/traces", "speculators", connection=published["connection"])
-            subprocess.run(["bash", "-e", "-c", pulled.script], cwd=checkpoints, check=True)
+            uri, connection = published["uri"], published["connection"]
+            pulled = pull(uri, f"{scratch}/traces", "speculators", connection=connection, drafter=DRAFTER)
+            if not pulled.server:
+                raise AirflowFailException("This version doesn't tell how many layers its model has. Train by hand.")
+            with hidden_state_server(pulled.server):
+                subprocess.run(["bash", "-e", "-c", pulled.script], cwd=checkpoints, env=env, check=True)
 
     train()
 

@@ -39,7 +39,7 @@ def key_of(folder, case):
     run.settings = msgspec.structs.replace(run.settings, model=model)
     turn = len(script.follow_ups)
     numbers = case.get("sample", 0), case.get("resample", 0)
-    return run.rules(Mendable()).key(Prompt("", "", "", script), turn, PARENT if turn else None, *numbers)
+    return run.rules(Mendable())["set"].key(Prompt("", "", "", script), turn, PARENT if turn else None, *numbers)
 
 
 @pytest.mark.parametrize("case", GOLDEN, ids=lambda case: case["key"][:6] + "-" + case["model"])

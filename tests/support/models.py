@@ -92,7 +92,7 @@ def stand_in(folder, template, end, ordinary=(), model_type="llama", name="a mod
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in ordinary])
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"model_type": model_type, "vocab_size": tokenizer.get_vocab_size() + 8, "max_position_embeddings": 32768}
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 12}))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": end, "bos_token": "<|bos|>"}))
     (folder / "chat_template.jinja").write_text(template)
     return folder

@@ -1,73 +1,57 @@
-"""Commands on stored data: ours, and for `audit`, another tool's."""
+"""Commands that fetch, remove and audit stored data."""
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tracemill.airflow.connections import AirflowConnections
-from tracemill.cli.terminal import passage, say, table
-from tracemill.errors import FatalError
-
-if TYPE_CHECKING:
-    from tracemill.dataset.versions.manifest import Manifest
-
-Uri = Annotated[str, typer.Argument(help="A data set (<output.uri>/<name>) or one of its versions.")]
-Connection = Annotated[str | None, typer.Option(help="An Airflow AWS connection, in place of the AWS environment.")]
-
-
-def show(
-    uri: Uri,
-    rows: Annotated[int, typer.Option(min=0, help="How many rows to print.")] = 2,
-    quarantined: Annotated[bool, typer.Option("--quarantined", help="Print quarantined rows.")] = False,
-    connection: Connection = None,
-) -> None:
-    """Summary and sample rows of a data set or version."""
-    from tracemill.dataset.versions.reader import open_version
-
-    version = open_version(uri, connection, AirflowConnections())
-    _summary(version.manifest)
-    for row in version.first_rows("quarantine/" if quarantined else "data/", rows):
-        _trace(row)
-    say(f"\nFiles: {version.uri}")
-
-
-def verify(uri: Uri, connection: Connection = None) -> None:
-    """Check a version's checksums, counts and rows against its manifest."""
-    from tracemill.dataset.versions.reader import open_version
-    from tracemill.dataset.versions.verify import verify
-
-    version = open_version(uri, connection, AirflowConnections())
-    if problems := verify(version):
-        raise FatalError(
-            "\n  ".join([f"{version.uri} is damaged:", *problems])
-            + "\nTo mend the latest version, delete a damaged file and run its recipe again. That builds a new version "
-            "from the stored replies. An older version can only be restored from a copy."
-        )
-    manifest, counts = version.manifest, version.manifest.counts
-    say(
-        f"Version {manifest.version} is sound: {len(manifest.files)} files, {counts.published:,} published and "
-        f"{counts.quarantined:,} quarantined rows."
-    )
+from tracemill.cli.terminal import say
+from tracemill.cli.versions import Connection, Ids, Uri
 
 
 def pull(
     uri: Uri,
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    export: Annotated[str, typer.Option(help="The trainer's format, such as specforge or speculators.")],
+    export: Annotated[str, typer.Option(help="The trainer's format: speculators, specforge, sft or messages.")],
     since: Annotated[str | None, typer.Option(help="Only the rows that are new since this version.")] = None,
     connection: Connection = None,
+    drafter: Annotated[str, typer.Option(help="The type that speculators is to train, such as dflash.")] = "eagle3",
 ) -> None:
     """Download and verify a trainer's export, or build it from the shards, and print the trainer's command."""
     from tracemill import pull
 
-    pulled = pull(uri, folder, export, since, connection)
-    if not pulled.rows:
-        say(f"No row is new since {since}, so nothing was written.")
+    pulled = pull(uri, folder, export, since, connection, drafter)
+    if not pulled.rows and not pulled.removed:
+        say(f"No row has been added, changed or removed since {since}, so nothing was written.")
         return
-    say(f"{pulled.rows:,} rows are in {folder}." + (f" To train on them:\n\n{pulled.script}" if pulled.script else ""))
+    say(f"{pulled.rows:,} rows are in {folder}.")
+    if pulled.removed:
+        say(
+            f"{len(pulled.removed):,} earlier rows are gone or replaced. First drop the ids in {folder}/removed.txt.",
+            "yellow",
+        )
+    if pulled.server:
+        say(f"\nStart the server that makes the hidden states, on GPUs of its own:\n\n{shlex.join(pulled.server)}")
+    if pulled.script:
+        say(f"\nTo train on them:\n\n{pulled.script}")
+
+
+def forget(
+    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file.")],
+    ids: Ids = None,
+    source: Annotated[str | None, typer.Option(help="A whole source; with --id, the source that the id is in.")] = None,
+    apply: Annotated[bool, typer.Option("--apply", help="Really do it; without it, only list.")] = False,
+) -> None:
+    """Remove rows or a source for good, from all versions, stored replies and later runs. A dry run without --apply."""
+    from tracemill.dataset.forgetting import forget
+    from tracemill.recipe import load_recipe
+
+    for line in forget(load_recipe(recipe), AirflowConnections(), source, ids or (), apply):
+        say(line)
 
 
 def prune(
@@ -101,52 +85,3 @@ def audit(
         say(f"  Likely cause: {cause}.")
     if result.counts:
         raise typer.Exit(1)
-
-
-def _summary(manifest: Manifest) -> None:
-    statistics = manifest.statistics
-    say(f"\n{manifest.name}, version {manifest.version}", "bold")
-    say(f"Model: {manifest.model['path']}\n")
-    names: tuple[str, ...] = ("read", "duplicate", "filtered", "rejected", "selected")
-    rows = [
-        [s.name, *(getattr(s.input, name) for name in names), s.output.published, s.output.quarantined]
-        for s in manifest.sources
-    ]
-    names += ("published", "quarantined")
-    table(["source", *names], [*rows, ["total", *(getattr(manifest.counts, name) for name in names)]])
-    say(
-        f"\n{statistics.output_tokens:,} generated tokens published, {statistics.reasoning_tokens:,} of them reasoning."
-    )
-    if manifest.partial:
-        say(f"This version is partial: {manifest.counts.pending:,} prompts are still to generate.", "yellow")
-    if manifest.length_bias:
-        say(manifest.length_bias, "yellow")
-    if manifest.spending:
-        say(f"Tokens paid for: {manifest.spending}")
-    say(f"Replay proof: {manifest.replay}")
-    if statistics.resampled:
-        say(f"Resampled: {statistics.resampled:,}")
-    if statistics.faults:
-        say("Failed checks: " + ", ".join(f"{count:,} {name}" for name, count in statistics.faults.items()))
-    if early := {
-        name: count
-        for name, count in statistics.endings.items()
-        if name in ("tool_mismatch", "too_long", "unrenderable")
-    }:
-        say("Conversations ended early: " + ", ".join(f"{count:,} {name}" for name, count in early.items()))
-
-
-def _trace(row: dict[str, Any]) -> None:
-    verdict = f", quarantined as {', '.join(row['reasons'])}" if row.get("reasons") else ""
-    counts = f"{row['prompt_tokens']:,} prompt + {row['output_tokens']:,} generated tokens"
-    say(f"\n{row['source']} {row['source_id']} ({counts}){verdict}", "cyan")
-    passage("Prompt", next(m["content"] for m in reversed(row["messages"]) if m["role"] in ("user", "tool")))
-    calls = [call["function"] for call in row["messages"][-1]["tool_calls"] or ()]
-    for title, text in (
-        ("Reasoning", row["reasoning"]),
-        ("Answer", row["content"]),
-        ("Tool calls", "\n".join(f"{call['name']} {call['arguments']}" for call in calls)),
-        ("Error", row.get("error")),
-    ):
-        if text:
-            passage(title, text)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tracemill.airflow.connections import AirflowConnections
-from tracemill.cli import data
+from tracemill.cli import versions
 from tracemill.cli.terminal import passage, plain, say, table
 from tracemill.errors import FatalError, UsageError
 
@@ -41,7 +41,7 @@ def run(
     from tracemill.steps.pipeline import run_recipe
 
     outcome = run_recipe(loaded, AirflowConnections(), scheduled, trial)
-    data.show(f"{loaded.uri}/{outcome.folder}", rows=0, connection=loaded.output.connection)
+    versions.show(f"{loaded.uri}/{outcome.folder}", rows=0, connection=loaded.output.connection)
     if outcome.note:
         say(f"\n{outcome.note}", "yellow")
     storage = open_storage(loaded.uri, loaded.output.connection, AirflowConnections())
@@ -72,7 +72,7 @@ def finish(recipe: RecipeFile) -> None:
         say(f"Run {run.id} is not planned yet. It will generate nothing, and publish what earlier runs have finished.")
     else:
         folder = finish_early(run).folder
-        data.show(f"{run.recipe.uri}/{folder}", rows=0, connection=run.recipe.output.connection)
+        versions.show(f"{run.recipe.uri}/{folder}", rows=0, connection=run.recipe.output.connection)
 
 
 def _current_run(recipe: Path) -> Run | None:
@@ -110,13 +110,20 @@ def check(recipe: RecipeFile) -> None:
     arguments = f"; the template is given {json.dumps(model.template_kwargs)}" if model.template_kwargs else ""
     say(f"Replies:  {model.reasoning}{arguments}")
     say(f"Sampling: {', '.join(f'{name} {value}' for name, value in model.sampling.items())}")
+    for label in model.modes:
+        own = model.of(label)
+        other = [f"{name} {value}" for name, value in own.sampling.items() if value != model.sampling[name]]
+        given = [f"the template is given {json.dumps(own.template_kwargs)}"] * (
+            own.template_kwargs != model.template_kwargs
+        )
+        say(f"In {label}: {'; '.join([own.reasoning, *given, *other])}")
     context = model.context
     with closing(servers):
         if servers.launch:
             context = show_launch(servers) or context
         else:
             say(f"Attach:   {', '.join(servers.urls)}")
-    if clamp := clamped(run.recipe.sampling, context, prompt_tokens):
+    if clamp := clamped(run.recipe, context, prompt_tokens):
         say(clamp, "yellow")
     left, selected = sum(c.size for c in planned.chunks), sum(s.selected for s in planned.sources.values())
     say(f"Work left: {left:,} of {selected:,} prompts, in {len(planned.chunks)} chunks. Output: {run.recipe.uri}")

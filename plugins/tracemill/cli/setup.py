@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tracemill.cli import data
+from tracemill.cli import versions
 from tracemill.cli.terminal import say
 from tracemill.errors import UsageError, suggestion
 
@@ -51,7 +51,7 @@ def demo(name: Annotated[str, typer.Argument(help="A shipped recipe, such as smo
     finally:
         # An interrupt skips the DAG's teardown.
         stop_server(recipe.uri, places_of(recipe.server.launch))
-    data.show(recipe.uri, rows=1)
+    versions.show(recipe.uri, rows=1)
 
 
 def up(

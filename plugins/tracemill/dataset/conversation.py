@@ -1,20 +1,21 @@
 """The one place that decides what a conversation needs next. Plan, generate and validate all ask here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Literal
 
 import msgspec
 
-from tracemill.dataset.keys import generation_key, row_id, settings_key
-from tracemill.dataset.records import FollowUp, Generation, Prompt, Verdict
+from tracemill.dataset.keys import generation_key, mode_tag, settings_key
+from tracemill.dataset.records import Asked, FollowUp, Generation, Prompt
 from tracemill.dataset.runs.results import Mendable
 from tracemill.dataset.runs.settings import Settings
 from tracemill.model.messages import Message
-from tracemill.recipe.schema import Sampling, Validate
+from tracemill.recipe import Recipe, Source
 
-Lookup = Callable[[str], Sequence[Generation]]
+Lookup = Callable[[str, Asked], Sequence[Generation]]
 Ending = Literal["complete", "failed_check", "tool_mismatch", "too_long", "unrenderable"]
 
 
@@ -36,18 +37,27 @@ class Finished(msgspec.Struct, frozen=True):
     records: list[Generation]  # one for each turn
     ending: Ending
     resampled: int
+    graded: Generation | None = None  # the last turn's first sound reply, which no resample has chosen for its score
+
+    @property
+    def score(self) -> float | None:
+        return self.records[-1].score if self.ending == "complete" else None
 
 
 class Rules:
-    """The settings that decide how a conversation goes on."""
+    """The settings that decide how one source's conversations go on."""
 
-    def __init__(self, settings: Settings, sampling: Sampling, validation: Validate, mendable: Mendable) -> None:
+    def __init__(self, settings: Settings, recipe: Recipe, source: Source, mendable: Mendable) -> None:
         self.outgrown, self.unparsed = frozenset(mendable.outgrown), frozenset(mendable.unparsed)
-        model, self.sampling, self.validation = settings.model, sampling, validation
-        self.run_id = settings.run
+        model, self.sampling, self.validation = (
+            settings.model.of(source.label),
+            recipe.sampling_of(source),
+            recipe.validation,
+        )
+        self.run_id, self.keep, self.mode = settings.run, source.keep_replies, mode_tag(source)
         self._settings, *self._earlier = (
             settings_key(model, kwargs, self.sampling.seed, settings.epoch)
-            for kwargs in (model.template_kwargs, *settings.earlier_kwargs)
+            for kwargs in (model.template_kwargs, *settings.earlier_kwargs_of(source.label))
         )
 
     def key(self, prompt: Prompt, turn: int, parent: Generation | None, sample: int, resample: int) -> str:
@@ -62,6 +72,20 @@ class Rules:
 
     def reasons(self, faults: Sequence[str]) -> tuple[str, ...]:
         return tuple(fault for fault in faults if self.validation.policy(fault) != "keep") if faults else ()
+
+    def tries_again(self, record: Generation, resample: int, last_turn: bool) -> bool:
+        if not record.output_tokens:
+            return False
+        faulty, keep = bool(self.reasons(record.faults)), self.keep
+        if keep and last_turn and resample < keep.resamples:
+            return faulty or (record.score is not None and keep.is_low(record.score))
+        return faulty and resample < self.validation.resamples
+
+
+def advance_all(prompts: Iterable[Prompt], lookup: Lookup, rules: Mapping[str, Rules]) -> Iterator[Request | Finished]:
+    for prompt in prompts:
+        own = rules[prompt.source]
+        yield from (advance(prompt, sample, lookup, own) for sample in range(own.sampling.samples))
 
 
 def advance(
@@ -83,26 +107,28 @@ def advance(
     return step
 
 
-def _without(record_id: str, lookup: Lookup, key: str) -> list[Generation]:
-    return [record for record in lookup(key) if record.id != record_id]
+def _without(record_id: str, lookup: Lookup, key: str, asked: Asked) -> list[Generation]:
+    return [record for record in lookup(key, asked) if record.id != record_id]
 
 
 def _follow(prompt: Prompt, sample: int, lookup: Lookup, rules: Rules, contested: list[str]) -> Request | Finished:
     """By the earliest replies. Adds to `contested` each of them that has a rival."""
     chosen: list[Generation] = []
-    parent, resampled = None, 0
+    parent, graded, resampled = None, None, 0
     for turn, follow_up in enumerate((*prompt.script.follow_ups, None)):
-        for resample in range(rules.validation.resamples + 1):
+        asked = Asked(prompt, sample, turn)
+        for resample in count():
             key = rules.key(prompt, turn, parent, sample, resample)
-            records = lookup(key)
+            records = lookup(key, asked)
             for earlier in rules.earlier_keys(prompt, turn, parent, sample, resample):
-                records = [*records, *lookup(earlier)]
+                records = [*records, *lookup(earlier, asked)]
             standing, wants_more = _standing(records, rules, contested)
             if standing is None or wants_more:
                 return Request(key, turn, parent, standing, again=bool(resample or records))
             record = _within_bounds(standing, rules)
             reasons = rules.reasons(record.faults)
-            if not record.output_tokens or not reasons:
+            graded = graded or (record if record.score is not None and not reasons else None)
+            if not rules.tries_again(record, resample, last_turn=follow_up is None):
                 break
         resampled += resample
         if record.finish_reason == "no_room" and chosen:
@@ -111,20 +137,11 @@ def _follow(prompt: Prompt, sample: int, lookup: Lookup, rules: Rules, contested
             return Finished(chosen, "unrenderable", resampled)
         chosen.append(record)
         if reasons or (follow_up and record.finish_reason != "stop"):
-            return Finished(chosen, "failed_check", resampled)
+            return Finished(chosen, "failed_check", resampled, graded)
         if follow_up and sorted(record.calls) != sorted(follow_up.calls):
             return Finished(chosen, "tool_mismatch", resampled)
         parent = record
-    return Finished(chosen, "complete", resampled)
-
-
-def rows_of(prompt: Prompt, sample: int, finished: Finished, rules: Rules) -> list[Verdict]:
-    """A sound turn whose prompt extends the previous turn's ids joins that turn's row."""
-    rows: list[Verdict] = []
-    for turn, record in enumerate(finished.records):
-        merges = record.extends_parent and not rules.reasons(record.faults)
-        rows.append(_row(prompt, turn, sample, record, rows.pop() if merges else None, rules))
-    return rows
+    return Finished(chosen, "complete", resampled, graded)
 
 
 def _standing(records: Sequence[Generation], rules: Rules, contested: list[str]) -> tuple[Generation | None, bool]:
@@ -172,28 +189,7 @@ def _within_bounds(record: Generation, rules: Rules) -> Generation:
         reasoning_tokens=min(record.reasoning_tokens, room),
         faults=("truncated",) if room else ("request_failed",),
         calls=(),
-    )
-
-
-def _row(prompt: Prompt, turn: int, sample: int, record: Generation, earlier: Verdict | None, rules: Rules) -> Verdict:
-    length = record.prompt_tokens + record.output_tokens
-    generated = record.output_tokens + (earlier.output_tokens if earlier else 0)
-    return Verdict(
-        id=row_id(prompt.id, sample, turn),
-        conversation_id=prompt.id,
-        source=prompt.source,
-        source_id=prompt.source_id,
-        turn=turn,
-        sample=sample,
-        record=record.id,
-        file=record.file,
-        spans=(*(earlier.spans if earlier else ()), record.prompt_tokens, length),
-        finish_reason=record.finish_reason.replace("loop", "length") if record.output_tokens else "failed",
-        prompt_tokens=length - generated,
-        output_tokens=generated,
-        reasoning_tokens=record.reasoning_tokens + (earlier.reasoning_tokens if earlier else 0),
-        faults=tuple(dict.fromkeys((*earlier.faults, *record.faults))) if earlier else record.faults,
-        reasons=rules.reasons(record.faults),
+        score=None,
     )
 
 

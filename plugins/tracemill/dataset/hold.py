@@ -12,8 +12,9 @@ import math
 import os
 import threading
 import time
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -130,6 +131,20 @@ class Hold:
             with self._writing, suppress(TracemillError):
                 if not ended.is_set() and self._ours and (rival := self.take()):
                     log.warning("This run was silent, and %s has taken over. Its next step waits.", rival.name)
+
+
+@contextmanager
+def runs_kept_out(storage: Storage, purpose: str) -> Iterator[Holder | None]:
+    """A run that began meanwhile could plan on what is about to go. Yields a run that is under way already."""
+    name = f"{purpose}-{uuid.uuid4().hex[:8]}"
+    with in_this_process(name), ExitStack() as stack:
+        rivals = []
+        for hold in (Hold(storage, name), Hold(storage, name, trial=True)):
+            if rival := hold.take():
+                rivals.append(rival)
+            else:
+                stack.enter_context(hold.kept(threading.Event(), then_release=True))
+        yield next(iter(rivals), None)
 
 
 def _key(trial: bool) -> str:

@@ -11,12 +11,14 @@ from tracemill.dataset.records import FollowUp, Script
 from tracemill.model.digest import digest
 from tracemill.model.messages import Message
 from tracemill.model.spec import NEUTRAL_SAMPLING, ModelSpec
+from tracemill.recipe import Source
 from tracemill.recipe.schema import Output
 
 _FIRST_SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
 )
+_NOT_IN_KEYS = ("samples", "max_new_tokens", "max_total_tokens")
 _FIRST_OUTPUT = ("shard_mb", "validation_share", "exports", "draft_vocab_size", "draft_vocab_revision")
 _OUTPUT_PLACE = {"uri", "connection", "shared"}
 
@@ -30,8 +32,16 @@ def conversation_id(script: Script) -> str:
     return digest(parts)
 
 
-def row_id(conversation: str, sample: int, turn: int) -> str:
-    return digest(conversation, sample, turn)
+def row_id(conversation: str, sample: int, turn: int, mode: str = "") -> str:
+    return digest(conversation, sample, turn, mode) if mode else digest(conversation, sample, turn)
+
+
+def mode_tag(source: Source) -> str:
+    """Sets a source's rows apart from another's for the same prompts. Empty unless it draws its replies otherwise."""
+    drawn = {name: value for name, value in source.own_sampling.items() if name not in _NOT_IN_KEYS}
+    return (
+        digest(sorted(source.template_kwargs.items()), sorted(drawn.items())) if drawn or source.template_kwargs else ""
+    )
 
 
 def settings_key(model: ModelSpec, template_kwargs: dict[str, Any], seed: int, epoch: int) -> str:

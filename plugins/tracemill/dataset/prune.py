@@ -1,20 +1,18 @@
 """Housekeeping: remove old versions and scratch files, and never what is in use."""
 
-import threading
 import time
-import uuid
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from tracemill import home
-from tracemill.dataset.hold import Hold, Holder, in_this_process
+from tracemill.dataset.hold import runs_kept_out
 from tracemill.dataset.runs.folder import RUNS, RunFolder
 from tracemill.dataset.runs.results import Outcome, Plan, Staged, Validation
 from tracemill.dataset.state import DATASET, DatasetState
 from tracemill.dataset.storage import Storage, documents, open_storage
-from tracemill.dataset.versions.manifest import LATEST, Latest, Uses, uses_key
+from tracemill.dataset.versions.manifest import COUNTS, LATEST, SHARED, Latest, Uses, counts_key, shared_key, uses_key
+from tracemill.dataset.versions.reader import all_versions, successor
 from tracemill.errors import UsageError, suggestion
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.schema import Recipe, Retention
@@ -59,7 +57,7 @@ def prune(recipe: Recipe, connections: Connections, apply: bool, generations: bo
     retention = recipe.retention.model_copy(update={"keep": keep} if keep else {})
     if not storage.exists(DATASET) and not storage.exists(LATEST):
         return "Keeping versions: none is published\nNothing to remove."
-    with _runs_kept_out(storage) if apply else nullcontext(None) as rival:
+    with runs_kept_out(storage, "prune") if apply else nullcontext(None) as rival:
         pruning = _plan(storage, retention, generations, beside_a_run=rival is not None)
         if apply:
             pruning.apply(storage)
@@ -85,20 +83,6 @@ def prune(recipe: Recipe, connections: Connections, apply: bool, generations: bo
     return "\n".join(lines)
 
 
-@contextmanager
-def _runs_kept_out(storage: Storage) -> Iterator[Holder | None]:
-    """A run that began meanwhile could plan on what is about to go. Yields a run that is under way already."""
-    name = f"prune-{uuid.uuid4().hex[:8]}"
-    with in_this_process(name), ExitStack() as stack:
-        rivals = []
-        for hold in (Hold(storage, name), Hold(storage, name, trial=True)):
-            if rival := hold.take():
-                rivals.append(rival)
-            else:
-                stack.enter_context(hold.kept(threading.Event(), then_release=True))
-        yield next(iter(rivals), None)
-
-
 def _size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB"
 
@@ -108,16 +92,25 @@ def _plan(storage: Storage, retention: Retention, generations: bool, beside_a_ru
     tree = _Tree(storage)
     versions, runs = tree.groups("versions/"), tree.groups("work/runs/")
     whole = [name for name in versions if f"versions/{name}/manifest.json" in tree.entries]
-    for name in set(retention.pinned) - set(whole):
+    pinned_versions = set(filter(None, (successor(storage, name) for name in retention.pinned)))
+    for name in pinned_versions - set(whole):
         raise UsageError(f"retention.pinned: there is no version {name}. {suggestion(name, whole, fallback='')}")
     latest, current = documents.read(storage, LATEST, Latest), DatasetState(storage).notes().current_run
-    kept = {*whole[-retention.keep :], *retention.pinned, *([latest.version] if latest else [])}
+    kept = {*whole[-retention.keep :], *pinned_versions, *([latest.version] if latest else [])}
     unfinished = _unfinished(storage, tree, runs)
     live_runs = {*unfinished, *([current] if current else [])}
     pruning = _Pruning(sorted(kept), unfinished)
 
+    opened = all_versions(storage)
+    staying = [file for version in opened if version.name in kept for file in version.manifest.files]
+    checksums = {file.sha256 for file in staying}
+    # In a folder these are links to files that stay, so deleting them frees nothing.
+    links = {
+        v.key(f) for v in opened for f in v.manifest.files if f.content and f.sha256 in checksums and not storage.remote
+    }
+
     def doom(what: str, keys: list[str]) -> None:
-        pruning.doomed.setdefault(what, {}).update((key, tree.entries[key].size) for key in keys)
+        pruning.doomed.setdefault(what, {}).update((key, tree.entries[key].size * (key not in links)) for key in keys)
 
     for name, keys in versions.items():
         if name in whole and name not in kept:
@@ -129,6 +122,13 @@ def _plan(storage: Storage, retention: Retention, generations: bool, beside_a_ru
             doom("plans of old runs", keys)
     if beside_a_run:
         return pruning
+    needed = {key for file in staying for key in (counts_key(file), *[shared_key(file)] * file.shared)}
+    published = {
+        key for version in opened for file in version.manifest.files for key in (counts_key(file), shared_key(file))
+    }
+    for key in (key for key in tree.entries if key.startswith((f"{SHARED}/", f"{COUNTS}/")) and key not in needed):
+        if not unfinished and (key in published or tree.quiet([key])):
+            doom("files that only old versions used", [key])
     gone = pruning.doomed.get("plans of old runs", {})
     pinned = (documents.read(storage, key, Staged) for key in _staged_pins(runs) if key not in gone)
     staged = {"/".join(source.parts[0].split("/")[2:4]) for source in pinned if source}

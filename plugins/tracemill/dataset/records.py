@@ -1,7 +1,7 @@
 """What tracemill stores, and the Arrow schemas it is stored in. docs/data-format.md describes each."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -52,6 +52,16 @@ class Prompt(msgspec.Struct, frozen=True):
     source: str
     source_id: str
     script: Script
+    metadata: str | None = None  # JSON
+    reference: str | None = None
+
+
+class Asked(NamedTuple):
+    """The place in a conversation that a reply is for."""
+
+    prompt: Prompt
+    sample: int
+    turn: int
 
 
 class Generation(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -79,6 +89,9 @@ class Generation(msgspec.Struct, frozen=True, gc=False, array_like=True):
     checked_with: str = ""
     earlier_sessions: tuple[str, ...] = ()  # that made some of its ids, before an interruption
     lost_tokens: int = 0  # generated on the way to this reply, and in no record
+    # What the grader gave. Like the custom checks' faults, it holds while the judge's mark is the same.
+    score: float | None = None
+    judged_with: str = ""
     file: str = ""  # where it was read from; not stored
 
 
@@ -96,7 +109,7 @@ class Trace(msgspec.Struct, frozen=True):
 
 
 class Verdict(msgspec.Struct, frozen=True, gc=False):
-    """One output row as validation chose it. It is published if it has no reasons."""
+    """One output row as validation chose it. It is published if it has no reasons, and no low score."""
 
     id: str
     conversation_id: str
@@ -113,6 +126,11 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
     reasoning_tokens: int
     faults: tuple[str, ...]
     reasons: tuple[str, ...]
+    metadata: str | None = None
+    reference: str | None = None
+    score: float | None = None
+    low_score: bool = False
+    question: int = 0  # a hash of its conversation's opening question, if there is a validation split
 
 
 def _schema(**columns: pa.DataType) -> pa.Schema:
@@ -124,7 +142,15 @@ _TEXT, _INT, _TEXTS, _INTS = pa.string(), pa.int32(), pa.list_(pa.string()), pa.
 # `exact` and `loose` are 64-bit hashes of the script and of its normalised text, for de-duplication.
 # `answered` counts the characters of the source's own answers, a hint at how long the model's will be.
 PROMPTS = _schema(
-    id=_TEXT, source=_TEXT, source_id=_TEXT, exact=pa.uint64(), loose=pa.uint64(), answered=_INT, script=_TEXT
+    id=_TEXT,
+    source=_TEXT,
+    source_id=_TEXT,
+    exact=pa.uint64(),
+    loose=pa.uint64(),
+    answered=_INT,
+    script=_TEXT,
+    metadata=_TEXT,
+    reference=_TEXT,
 )
 
 REJECTED = _schema(source=_TEXT, file=_TEXT, position=pa.int64(), reason=_TEXT)
@@ -142,6 +168,8 @@ _GENERATION = {
     "checked_with": _TEXT,
     "earlier_sessions": _TEXTS,
     "lost_tokens": _INT,
+    "score": pa.float64(),
+    "judged_with": _TEXT,
 }
 GENERATION_COLUMNS = list(_GENERATION)
 JOURNAL = _schema(
@@ -162,7 +190,19 @@ _ROW = {
     **dict.fromkeys(("turn", "sample"), _INT),
 }
 _COUNTS = {"finish_reason": _TEXT, **dict.fromkeys(("prompt_tokens", "output_tokens", "reasoning_tokens"), _INT)}
-VERDICTS = _schema(**_ROW, record=_TEXT, file=_TEXT, spans=_INTS, **_COUNTS, faults=_TEXTS, reasons=_TEXTS)
+_CARRIED = {"metadata": _TEXT, "reference": _TEXT, "score": pa.float64()}
+VERDICTS = _schema(
+    **_ROW,
+    record=_TEXT,
+    file=_TEXT,
+    spans=_INTS,
+    **_COUNTS,
+    faults=_TEXTS,
+    reasons=_TEXTS,
+    **_CARRIED,
+    low_score=pa.bool_(),
+    question=pa.uint64(),
+)
 
 _CALL = pa.struct({"id": _TEXT, "type": _TEXT, "function": pa.struct({"name": _TEXT, "arguments": _TEXT})})
 _MESSAGE = pa.struct(
@@ -172,14 +212,15 @@ _MESSAGE = pa.struct(
         "tool_call_id": _TEXT,
     }
 )
-DATA = _schema(
+_PUBLISHED = {
     **_ROW,
-    input_ids=_INTS,
-    loss_mask=pa.list_(pa.int8()),
-    reasoning=_TEXT,
-    content=_TEXT,
-    messages=pa.list_(_MESSAGE),
+    "input_ids": _INTS,
+    "loss_mask": pa.list_(pa.int8()),
+    "reasoning": _TEXT,
+    "content": _TEXT,
+    "messages": pa.list_(_MESSAGE),
     **_COUNTS,
-    tools=_TEXT,
-)
-QUARANTINE = DATA.append(pa.field("reasons", _TEXTS)).append(pa.field("error", _TEXT))
+    "tools": _TEXT,
+}
+DATA = _schema(**_PUBLISHED, **_CARRIED)
+QUARANTINE = _schema(**_PUBLISHED, reasons=_TEXTS, error=_TEXT, **_CARRIED)

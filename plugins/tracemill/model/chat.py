@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
@@ -26,10 +27,27 @@ class Chat:
         folder = files.small_files(spec.tokenizer_path, spec.tokenizer_commit, hub_token)
         if files.tokenizer_digest(folder) != spec.parts["tokenizer"]:
             raise FatalError(f"The tokenizer in {folder} has changed since this run began. Start a new run.")
-        self.spec = spec
         self.family = families.named(spec.family)
         self._tokenizer = tokenizer.load_tokenizer(folder, spec.trust_remote_code)
         self._lock = threading.Lock()  # encoding resets state inside the Rust tokenizer
+        self._modes: dict[str, Chat] = {}
+        self._follow(spec)
+
+    def of(self, source: str) -> "Chat":
+        """In that source's mode, with the same tokenizer."""
+        if source not in self.spec.modes:
+            return self
+        if source not in self._modes:
+            other = copy(self)
+            other._bytes = self._bytes
+            vars(other).pop("_markers", None)
+            with self._lock:
+                other._follow(self.spec.of(source))
+            self._modes[source] = other
+        return self._modes[source]
+
+    def _follow(self, spec: ModelSpec) -> None:
+        self.spec = spec
         own = spec.markers or spec.silenced or ()
         markers = (*THINK, *own, *spec.wrapper, self.family.call_opener or "")
         self.controls = Controls(self._tokenizer, " ".join([spec.template or "", *markers]))

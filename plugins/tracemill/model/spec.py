@@ -35,6 +35,18 @@ NEUTRAL_SAMPLING = {
 }
 
 
+class Mode(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The fields of a ModelSpec that a source's own sampling and template arguments change."""
+
+    template_kwargs: dict[str, Any]
+    markers: Pair | None
+    sampling: dict[str, Any]
+    must_think: bool
+    silenced: Pair | None
+    wrapper: Pair
+    switch: Switch | None
+
+
 class ModelSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     path: str
     commit: str | None
@@ -60,6 +72,16 @@ class ModelSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     wrapper: Pair = ("", "")  # around the answer
     switch: Switch | None = None  # that thinking depends on
     tensors: Pair | None = None  # the names of the embedding and the output head
+    layers: int | None = None
+    modes: dict[str, Mode] = {}  # of the sources that have their own
+
+    def of(self, source: str) -> "ModelSpec":
+        mode = self.modes.get(source)
+        return msgspec.structs.replace(self, **msgspec.structs.asdict(mode), modes={}) if mode else self
+
+    @property
+    def in_every_mode(self) -> list["ModelSpec"]:
+        return [self, *map(self.of, self.modes)]
 
     @property
     def identity(self) -> str:
@@ -111,8 +133,28 @@ def describe_model(
     stop_ids = _stop_ids(tokenizer, keyed, text_config, defaults)
     day = date if "strftime_now" in (template or "") else None
     jinja = _usable(Template(tokenizer, template, day), model) if template else None
-    thinking = work_out_thinking(model, family, keyed.switch, jinja, lambda text: len(encode(tokenizer, text)) == 1)
-    markers, stops = thinking.markers if thinking.on else None, [decode(tokenizer, [id_]) for id_ in stop_ids]
+    stops = [decode(tokenizer, [id_]) for id_ in stop_ids]
+
+    def mode_under(seen: Recipe) -> Mode:
+        thinking = work_out_thinking(seen.model, family, keyed.switch, jinja, lambda t: len(encode(tokenizer, t)) == 1)
+        markers = thinking.markers if thinking.on else None
+        return Mode(
+            template_kwargs=thinking.arguments,
+            markers=markers,
+            sampling=_sampling(seen, keyed, defaults),
+            must_think=thinking.certain,
+            silenced=None if thinking.on else thinking.markers,
+            wrapper=find_wrapper(jinja, thinking.arguments, markers, stops) if jinja else ("", ""),
+            # A recipe that demands thoughts may ask for them in its own prompts.
+            switch=None if model.reasoning else thinking.switch,
+        )
+
+    usual, modes = mode_under(recipe), {}
+    for source in (source for source in recipe.sources if source.template_kwargs or source.sampling):
+        try:
+            modes[source.label] = mode_under(recipe.as_seen_by(source))
+        except UsageError as error:
+            raise UsageError(f"Source {source.label} has its own template_kwargs, and with them: {error}") from None
     flags = [(name, launch.args[name]) for name in OUTPUT_FLAGS if launch and name in launch.args]
     return ModelSpec(
         path=model.path,
@@ -132,19 +174,14 @@ def describe_model(
         trust_remote_code=trust,
         template=template,
         own_template=model.chat_template is not None,
-        template_kwargs=thinking.arguments,
         date=day,
-        markers=markers,
         stop_ids=stop_ids,
         vocab_size=text_config.get("vocab_size") or len(tokenizer),
         context=text_config.get("max_position_embeddings"),
-        sampling=_sampling(recipe, keyed, defaults),
-        must_think=thinking.certain,
-        silenced=None if thinking.on else thinking.markers,
-        wrapper=find_wrapper(jinja, thinking.arguments, markers, stops) if jinja else ("", ""),
-        # A recipe that demands thoughts may ask for them in its own prompts.
-        switch=None if model.reasoning else thinking.switch,
         tensors=files.embedding_and_head(found.folder),
+        layers=text_config.get("num_hidden_layers"),
+        modes={label: mode for label, mode in modes.items() if mode != usual},
+        **msgspec.structs.asdict(usual),
     )
 
 
@@ -202,3 +239,7 @@ def _sampling(recipe: Recipe, keyed: Keyed, defaults: dict[str, Any]) -> dict[st
         for name, neutral in NEUTRAL_SAMPLING.items()
     }
     return {**values, "top_k": values["top_k"] or -1}  # transformers writes "no limit" as 0
+
+
+def has_penalties(sampling: Mapping[str, Any]) -> bool:
+    return any(sampling[name] != neutral for name, neutral in NEUTRAL_SAMPLING.items() if name.endswith("_penalty"))

@@ -9,7 +9,6 @@ from pydantic import Field, JsonValue, field_validator, model_validator
 
 from tracemill.recipe.fields import (
     Count,
-    Function,
     HubIdOrFolder,
     Location,
     Name,
@@ -21,8 +20,10 @@ from tracemill.recipe.fields import (
     is_url,
     without_secrets,
 )
+from tracemill.recipe.judging import UserFunction
 from tracemill.recipe.launch import Launch
-from tracemill.recipe.sources import Source
+from tracemill.recipe.sampling import Sampling
+from tracemill.recipe.sources import FOR_GENERATING, Source
 
 Policy = Literal["keep", "quarantine", "fail"]
 
@@ -79,28 +80,6 @@ class Server(Section):
         return values if given else {**values, "launch": {}}
 
 
-class Sampling(Section):
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    top_k: Count | Literal[-1] | None = None
-    min_p: Share | None = None
-    presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
-    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
-    repetition_penalty: Annotated[float, Field(gt=0, le=2)] | None = None
-    max_new_tokens: Count = 16384
-    max_total_tokens: Count | None = None
-    seed: int = 0
-    samples: Count = 1
-
-    def cap(self, prompt_tokens: int) -> int:
-        """The most tokens to generate after a prompt; 0 if it leaves too little room for a useful reply."""
-        if self.max_total_tokens is None:
-            return self.max_new_tokens
-        room = self.max_total_tokens - prompt_tokens
-        least = max(1, min(256, self.max_new_tokens, self.max_total_tokens // 2))
-        return min(room, self.max_new_tokens) if room >= least else 0
-
-
 MOST_PARALLEL_CHUNKS = 16  # as many tasks as Airflow runs for one DAG, by default
 
 
@@ -123,6 +102,7 @@ class Drift(Section):
     reasoning_share: Share = 0.2
     median_length: float = Field(default=2, ge=1)  # a factor, either way
     quarantine_share: Share = 0.1
+    accuracy: float = Field(default=0.15, ge=0)
 
 
 class Replay(Section):
@@ -136,7 +116,7 @@ class Validate(Section):
     max_quarantined: Share = 0.2
     max_truncated: Share = 0.5
     checks: dict[str, Policy] = {}
-    custom: dict[Name, Function] = {}
+    custom: dict[Name, UserFunction] = {}
     resamples: int = Field(default=0, ge=0, le=10)
     drift: Drift | Literal[False] = Drift()
     replay: Replay = Replay()
@@ -172,6 +152,7 @@ class Output(Section):
     exports: list[str] = []
     draft_vocab_size: Count | None = None
     draft_vocab_revision: int = 0
+    share_files: bool = False
 
     @field_validator("uri")
     @classmethod
@@ -193,7 +174,7 @@ class Recipe(Section):
     hub_connection: str | None = None
     exclude: list[Source] = []
     exclude_ngram: Count = 13
-    dedupe: Literal["normalized", "exact"] = "normalized"
+    dedupe: Literal["normalized", "exact", "near"] = "normalized"
     sampling: Sampling = Sampling()
     generate: Generate = Generate()
     validation: Validate = Field(default=Validate(), alias="validate")
@@ -214,6 +195,34 @@ class Recipe(Section):
             if count > 1:
                 raise ValueError(f"{count} sources are called {label!r}; give each its own `name`")
         return self
+
+    @model_validator(mode="after")
+    def _source_settings_with_effect(self) -> Self:
+        for source in self.sources:
+            best, samples = source.keep_replies and source.keep_replies.best, self.sampling_of(source).samples
+            if best and best >= samples:
+                raise ValueError(
+                    f"source {source.label} keeps the best {best} of {samples} samples, which is all. "
+                    "Raise sampling.samples"
+                )
+        for source in self.exclude:
+            for name in (name for name in FOR_GENERATING if getattr(source, name)):
+                raise ValueError(f"{name} has no effect on the `exclude` set {source.label}. Remove it there")
+        return self
+
+    def sampling_of(self, source: Source) -> Sampling:
+        return self.sampling.model_copy(update=source.own_sampling)
+
+    def as_seen_by(self, source: Source) -> "Recipe":
+        """With a source's own sampling and template arguments over the recipe's."""
+        arguments = self.model.template_kwargs | source.template_kwargs
+        model = self.model.model_copy(update={"template_kwargs": arguments})
+        return self.model_copy(update={"model": model, "sampling": self.sampling_of(source)})
+
+    @property
+    def samplings(self) -> dict[str, Sampling]:
+        """By source."""
+        return {source.label: self.sampling_of(source) for source in self.sources}
 
     @property
     def uri(self) -> str:

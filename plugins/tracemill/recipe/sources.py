@@ -6,14 +6,18 @@ from dataclasses import asdict
 from pathlib import PurePosixPath
 from typing import Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import JsonValue, field_serializer, field_validator, model_validator
 
 from tracemill.errors import suggestion
 from tracemill.recipe.fields import Count, Location, Name, Section, is_url, without_secrets
+from tracemill.recipe.judging import Grade, KeepReplies
 from tracemill.recipe.presets import PRESETS
+from tracemill.recipe.sampling import Sampling
 
 Format = Literal["json", "parquet", "arrow", "csv", "text"]
 Scalar = bool | int | float | str | None
+
+FOR_GENERATING = ("sampling", "template_kwargs", "keep_columns", "reference_column", "grade", "keep_replies")
 
 
 class Condition(Section):
@@ -73,6 +77,21 @@ class Source(Section):
     up_to: Count | None = None
     shuffle: bool = False
     seed: int = 0
+    sampling: Sampling | None = None
+    template_kwargs: dict[str, JsonValue] = {}
+    keep_columns: list[str] = []
+    reference_column: str | None = None
+    grade: Grade | None = None
+    keep_replies: KeepReplies | None = None
+
+    @field_serializer("sampling")
+    def _only_what_is_given(self, _: Sampling | None) -> dict[str, Any] | None:
+        return self.own_sampling or None
+
+    @field_validator("keep_columns", mode="before")
+    @classmethod
+    def _one_column(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @model_validator(mode="before")
     @classmethod
@@ -125,6 +144,23 @@ class Source(Section):
         if self.up_to and not self.top_up:
             raise ValueError("`up_to` is the most that `top_up` grows to; without that, use `limit`")
         return self
+
+    @model_validator(mode="after")
+    def _can_be_graded(self) -> Self:
+        if isinstance(self.grade, str) and not self.reference_column:
+            raise ValueError(f"`grade: {self.grade}` needs `reference_column`, the column with the right answer")
+        if self.keep_replies and not self.grade:
+            raise ValueError("`keep_replies` goes by scores, so it needs `grade`")
+        return self
+
+    @property
+    def own_sampling(self) -> dict[str, Any]:
+        return self.sampling.model_dump(exclude_unset=True) if self.sampling else {}
+
+    @property
+    def named_columns(self) -> list[str]:
+        """Those that the recipe uses for something other than the prompt."""
+        return [*self.where, *self.keep_columns, *filter(None, (self.id_column, self.reference_column))]
 
     @property
     def names_its_prompt(self) -> bool:

@@ -17,7 +17,7 @@ from tracemill.model.digest import digest
 from tracemill.model.messages import Ids
 from tracemill.model.reading import Reading
 from tracemill.recipe import Recipe
-from tracemill.recipe.schema import Sampling, Validate
+from tracemill.recipe.schema import Validate
 from tracemill.servers.backends.base import Backend, Reply
 from tracemill.servers.backends.faults import Busy, patiently
 from tracemill.servers.backends.hangs import HangWatch
@@ -75,7 +75,7 @@ class Sessions:
             if failure := _failure(session):
                 raise FatalError(f"{session.url} failed the preflight check '{failure.name}': {failure.detail}.")
             log.info("Server session %s", session.id)
-            if clamp := clamped(recipe.sampling, info.room):
+            if clamp := clamped(recipe, info.room):
                 log.warning("%s", clamp)
         return session
 
@@ -85,8 +85,9 @@ class Sessions:
         return session if usable else None
 
 
-def clamped(sampling: Sampling, context: int | None, prompt_tokens: int = 1) -> str | None:
+def clamped(recipe: Recipe, context: int | None, prompt_tokens: int = 1) -> str | None:
     """A notice, if the context would cut a reply before the recipe's own limits do."""
+    sampling = max(recipe.samplings.values(), key=lambda each: each.cap(prompt_tokens))
     if context is None or prompt_tokens + sampling.cap(prompt_tokens) <= context:
         return None
     return (

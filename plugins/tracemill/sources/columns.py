@@ -72,7 +72,7 @@ class Columns:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._ignored = set(map(column_name, source.ignore_columns))
-        self._labels = set(map(column_name, (*source.where, *filter(None, [source.id_column]))))
+        self._labels = set(map(column_name, source.named_columns))
         self.uses: dict[str, Use] = {}
         self._rows = 0
         self._filled, self._missing = Counter[str](), Counter[str]()  # telling columns; and not in the prompt

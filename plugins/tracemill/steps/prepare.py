@@ -5,9 +5,11 @@ import threading
 import uuid
 from datetime import UTC, datetime
 from importlib.metadata import version
+from typing import Any
 
 from tracemill import home
 from tracemill.dataset.hold import Hold
+from tracemill.dataset.journal.judge import Judge
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.settings import Settings, read_settings, require_known_names
 from tracemill.dataset.state import DatasetState
@@ -16,10 +18,9 @@ from tracemill.dataset.storage.dry import DryStorage
 from tracemill.errors import UsageError
 from tracemill.model.arguments import alike_to_a_server
 from tracemill.model.chat import Chat
-from tracemill.model.custom_checks import load_check
 from tracemill.model.digest import digest
-from tracemill.model.spec import describe_model
-from tracemill.recipe import Recipe
+from tracemill.model.spec import ModelSpec, describe_model
+from tracemill.recipe import Recipe, Source
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.secrets import secrets_for, withhold
 from tracemill.servers.launch.remote_model import remote_folders
@@ -80,12 +81,18 @@ def _begin(
         require_valid(model, recipe.server.launch)
     if (recipe.output.draft_vocab_size or 0) > model.vocab_size:
         raise UsageError(f"output.draft_vocab_size is larger than the model's vocabulary of {model.vocab_size:,}.")
-    for name, target in recipe.validation.custom.items():
-        load_check(name, target)
+    Judge(recipe, {})  # so that a check or a grader that can't be loaded fails now
     chat = Chat(model, token)
-    chat.check_template()
+    for source in recipe.sources:
+        chat.of(source.label).check_template()
+        _warn_of_equal_samples(recipe, source, model.of(source.label))
 
-    every = list({digest(kwargs): kwargs for kwargs in (model.template_kwargs, *state.template_kwargs())}.values())
+    today = [each.template_kwargs for each in model.in_every_mode]
+    every = list({digest(kwargs): kwargs for kwargs in (*today, *state.template_kwargs())}.values())
+
+    def others(own: dict[str, Any]) -> list[dict[str, Any]]:
+        return [each for each in every if each != own and (model.template or alike_to_a_server(each, own))]
+
     stored, secrets = withhold(recipe)
     settings = Settings(
         run=folder.id,
@@ -96,7 +103,8 @@ def _begin(
         scheduled=scheduled,
         limits={source.label: state.limit(source, scheduled) for source in recipe.sources},
         trial=trial,
-        earlier_kwargs=[each for each in every[1:] if model.template or alike_to_a_server(each, model.template_kwargs)],
+        earlier_kwargs=others(model.template_kwargs),
+        earlier_kwargs_by_source={label: others(mode.template_kwargs) for label, mode in model.modes.items()},
         withheld=list(secrets),
         announces=announces,
         release=version("tracemill"),
@@ -108,3 +116,14 @@ def _begin(
     if settings.model == model:
         run.chat = chat  # spares the next step in this process from loading the tokenizer again
     return run
+
+
+def _warn_of_equal_samples(recipe: Recipe, source: Source, model: ModelSpec) -> None:
+    resamples = max(recipe.validation.resamples, source.keep_replies.resamples if source.keep_replies else 0)
+    if (model.sampling["temperature"] == 0 or model.sampling["top_k"] == 1) and (
+        (samples := recipe.sampling_of(source).samples) > 1 or resamples
+    ):
+        log.warning(
+            "Source %s asks for %s with greedy sampling, so it pays for the same reply again. Raise the temperature.",
+            *(source.label, f"{samples} samples" if samples > 1 else "resamples"),
+        )

@@ -8,13 +8,15 @@ through `perform`, which first waits until no other run is working on the data s
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from tracemill.dataset.conversation import Rules
 from tracemill.dataset.hold import Hold, live_holder
+from tracemill.dataset.journal import Index
 from tracemill.dataset.journal.checker import Checker
+from tracemill.dataset.journal.judge import Judge
 from tracemill.dataset.runs.closing import BudgetWatch
 from tracemill.dataset.runs.folder import RunFolder, RunRef
 from tracemill.dataset.runs.progress import tell_of_wait
@@ -77,11 +79,20 @@ class Run:
         fetch_copies(self.settings.model, self.storage)
         return Chat(self.settings.model, self.hub_token)
 
-    def rules(self, mendable: Mendable) -> Rules:
-        return Rules(self.settings, self.recipe.sampling, self.recipe.validation, mendable)
+    def rules(self, mendable: Mendable) -> dict[str, Rules]:
+        """By source."""
+        return {source.label: Rules(self.settings, self.recipe, source, mendable) for source in self.recipe.sources}
 
-    def checker(self) -> Checker:
-        return Checker(self.settings, self.recipe.validation.custom, lambda: self.chat)
+    @cached_property
+    def checkers(self) -> dict[str, Checker]:
+        return {each.label: Checker(self.settings, each.label, lambda: self.chat) for each in self.recipe.sources}
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge(self.recipe, self.checkers)
+
+    def index(self, files: Iterable[str]) -> Index:
+        return Index(self.storage, files, self.checkers, self.judge)
 
     def servers(self, owner: str | None = None) -> Servers:
         """Whoever asks for them has to close them."""

@@ -11,7 +11,7 @@ from tests.support.project import cli, questions
 from tracemill import pull
 from tracemill.errors import FatalError, UsageError
 
-ALL = ["specforge", "speculators", "messages"]
+ALL = ["specforge", "speculators", "sft", "messages"]
 
 
 def lines(path):
@@ -33,10 +33,17 @@ def draft_ids(project):
 
 def test_exports_hold_the_shards_ids_and_masks_by_split(project):
     project.prompts(questions(30)).set(output={"exports": ALL, "validation_share": 0.2, "shard_mb": 0.01}).run()
+
+    def joined(pattern):
+        return [row for part in sorted(exports(project).glob(pattern)) for row in lines(part)]
+
     for split in ("train", "validation"):
-        rows = [{key: row[key] for key in ("input_ids", "loss_mask")} for row in project.rows(f"data/{split}")]
-        assert lines(exports(project) / f"specforge/{split}.jsonl") == rows
-        assert lines(exports(project) / f"speculators/{split}/rows.jsonl") == rows
+        rows = [{key: row[key] for key in ("id", "input_ids", "loss_mask")} for row in project.rows(f"data/{split}")]
+        assert joined(f"specforge/{split}*.jsonl") == joined(f"speculators/{split}/rows*.jsonl") == rows
+        for row, labelled in zip(project.rows(f"data/{split}"), joined(f"sft/{split}*.jsonl"), strict=True):
+            ids, given = row["input_ids"], row["prompt_tokens"]
+            labels = [-100] * given + ids[given:]
+            assert labelled == {"id": row["id"], "input_ids": ids, "labels": labels, "attention_mask": [1] * len(ids)}
 
 
 def test_the_messages_export_marks_which_turns_are_the_models(project):
@@ -95,7 +102,16 @@ def test_pull_since_gives_new_rows_and_new_samples_and_prints_the_command(projec
     assert f"""'data.prompts_path={tmp_path}/it'"'"'s new/train.jsonl'""" in said
     assert pull(project.recipe.uri, tmp_path / "none", "messages", since=second).rows == 0
     project.set(refresh="all").run()
-    assert pull(project.recipe.uri, tmp_path / "fresh", "messages", since=second).rows == 7
+    fresh = pull(project.recipe.uri, tmp_path / "fresh", "messages", since=second)
+    assert fresh.rows == 7 and fresh.removed == sorted(row["id"] for row in project.rows())
+
+
+def test_pull_since_names_the_rows_that_are_gone(project, tmp_path):
+    first, before = project.run().version, {row["id"] for row in project.rows()}
+    project.prompts(questions(4)).run()
+    said = cli("pull", project.recipe.uri, tmp_path / "less", "--export", "specforge", "--since", first)
+    assert "1 earlier rows are gone" in said and "To train" not in said
+    assert {*(tmp_path / "less/removed.txt").read_text().split()} == before - {row["id"] for row in project.rows()}
 
 
 @pytest.mark.parametrize("file", ["exports/specforge/train.jsonl", "data/train-00000.parquet"])

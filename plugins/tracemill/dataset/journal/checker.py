@@ -1,6 +1,6 @@
-"""Apply a recipe's checks, built-in and custom, to a record."""
+"""Apply the built-in checks to a record."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -9,9 +9,7 @@ from tracemill.dataset.records import Trace
 from tracemill.dataset.runs.settings import Settings
 from tracemill.model.chat import Chat
 from tracemill.model.checks import CHECKS, REVISION, find_faults
-from tracemill.model.custom_checks import Candidate, load_check
 from tracemill.model.digest import digest
-from tracemill.model.messages import Message, openai_message
 from tracemill.model.reading import Reading
 from tracemill.model.template import Unrenderable
 
@@ -26,46 +24,36 @@ def read_reply(chat: Chat, trace: Trace) -> Reading:
 
 
 class Checker:
-    def __init__(self, settings: Settings, custom: Mapping[str, str], chat: Callable[[], Chat]) -> None:
+    """For one source, since what a reply should look like depends on that source's mode."""
+
+    def __init__(self, settings: Settings, source: str, chat: Callable[[], Chat]) -> None:
         """`chat` is called only once a record needs checking, since loading a tokenizer takes seconds."""
-        self._chat, model = chat, settings.model
-        self._other_arguments = bool(settings.earlier_kwargs)
-        self._custom = [load_check(name, target) for name, target in custom.items()]
-        code = [(check.name, check.code) for check in self._custom]
+        self._chat, self._source, model = chat, source, settings.model.of(source)
+        earlier = settings.earlier_kwargs_of(source)
+        self._other_arguments = bool(earlier)
         # Replies that were made with other template arguments are held against today's prompts.
-        arguments = settings.earlier_kwargs and model.template_kwargs
-        form = (model.markers, model.must_think, model.silenced, model.wrapper, arguments)
-        self.fingerprint = digest(REVISION, list(CHECKS), model.family, form, code)[:16]
+        form = (model.markers, model.must_think, model.silenced, model.wrapper, earlier and model.template_kwargs)
+        self.fingerprint = digest(REVISION, list(CHECKS), model.family, form, [])[:16]
+
+    def chat(self) -> Chat:
+        return self._chat().of(self._source)
 
     def checked(self, trace: Trace) -> Trace:
-        """The trace with its findings filled in. Raises if a custom check does."""
+        """The trace with its findings filled in."""
         found: tuple[str, ...] = ("request_failed",)
         reasoning_tokens = 0
         if trace.generation.finish_reason in ("stop", "length", "loop"):
-            reply = read_reply(self._chat(), trace)
+            reply = read_reply(self.chat(), trace)
             found, reasoning_tokens = find_faults(reply), reply.parts.reasoning_tokens
             if trace.generation.finish_reason == "loop":  # we ended it, and no limit did
                 found = tuple(fault for fault in found if fault != "truncated")
-            if self._custom and reply.stopped:
-                found += self._custom_faults(trace, reply.asked, reply.message())
         generation = msgspec.structs.replace(
             trace.generation, faults=found, reasoning_tokens=reasoning_tokens, checked_with=self.fingerprint
         )
         return msgspec.structs.replace(trace, generation=generation)
 
     def prompt_fault(self, trace: Trace) -> Literal["mended", "incomplete"] | None:
-        return _prompt_fault(self._chat(), trace, self._other_arguments)
-
-    def _custom_faults(self, trace: Trace, asked: tuple[Message, ...], reply: Message) -> tuple[str, ...]:
-        candidate = Candidate(
-            messages=[openai_message(message) for message in asked],
-            reasoning=reply.reasoning_content or "",
-            content=reply.content,
-            tool_calls=openai_message(reply).get("tool_calls", []),
-            prompt_ids=trace.prompt_ids.tolist(),
-            output_ids=trace.output_ids.tolist(),
-        )
-        return tuple(check.name for check in self._custom if check.fails(candidate))
+        return _prompt_fault(self.chat(), trace, self._other_arguments)
 
 
 def _prompt_fault(chat: Chat, trace: Trace, other_arguments: bool) -> Literal["mended", "incomplete"] | None:

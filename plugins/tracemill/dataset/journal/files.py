@@ -97,6 +97,16 @@ def compact(storage: Storage, below: str = ROOT) -> list[str]:
     return [key for key in (storage.list(below) if by_chunk else keys) if key.endswith(".parquet")]
 
 
+def store_without(storage: Storage, key: str, conversations: set[str]) -> str | None:
+    """Write a file again beside itself, less those conversations. Returns its new key, if any record is left."""
+    table = _read_checked(storage, key)
+    if not len(table := table.filter([each not in conversations for each in values(table["conversation"])])):
+        return None
+    data = to_parquet(table.combine_chunks())
+    storage.put(new := f"{PurePosixPath(key).parent}/{hashlib.sha256(data).hexdigest()}.parquet", data)
+    return new
+
+
 def read_generations(storage: Storage, key: str) -> pa.Table:
     """A file's records without their ids; none if it is damaged or gone."""
     try:

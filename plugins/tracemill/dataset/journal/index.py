@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from tracemill.dataset.journal.checker import Checker
 from tracemill.dataset.journal.files import compact, read_generations, read_traces
-from tracemill.dataset.records import Generation
+from tracemill.dataset.journal.judge import Judge, Judgements
+from tracemill.dataset.records import Asked, Generation
 from tracemill.dataset.storage import Storage, documents
 from tracemill.dataset.storage.tables import hashes, values
 
@@ -64,10 +65,11 @@ def _made_in(table: pa.Table, sessions: set[str]) -> NDArray[np.bool_]:
 class Index:
     """Records are held packed, and found by their keys' hashes: as objects, a million would take a gigabyte."""
 
-    def __init__(self, storage: Storage, files: Iterable[str], checker: Checker) -> None:
-        self._storage, self._checker = storage, checker
+    def __init__(self, storage: Storage, files: Iterable[str], checkers: dict[str, Checker], judge: Judge) -> None:
+        """`checkers`: by source."""
+        self._storage, self._checkers, self.judgements = storage, checkers, Judgements(storage, judge)
         self.wrong_prompts = 0  # how many records `lookup` has passed over for their prompts
-        self._findings: dict[str, _Findings] = {}
+        self._findings: dict[tuple[str, str], _Findings] = {}
         self._added: dict[str, list[Generation]] = {}
         self.retired = retired_sessions(storage)
         self.cut_by_context: dict[str, int] = {}  # the longest row that each session's server ended before its cap
@@ -102,8 +104,11 @@ class Index:
     def add(self, record: Generation) -> None:
         self._added.setdefault(record.key, []).append(record)
 
-    def lookup(self, key: str) -> Sequence[Generation]:
-        """A key's records, with what this run's checks find in them. One that answers a wrong prompt is left out."""
+    def lookup(self, key: str, asked: Asked | None = None) -> Sequence[Generation]:
+        """A key's records, with what this run's checks find in them. One that answers a wrong prompt is left out.
+
+        Without `asked`, the custom checks' faults and the score may be out of date.
+        """
         found: dict[str, Generation] = {}
         at = bisect_left(self._keys, hash_ := int(key[:16], 16))
         while at < len(self._keys) and self._keys[at] == hash_:
@@ -111,30 +116,33 @@ class Index:
             file, packed, ends = self._files[number]
             record = _UNPACK(packed[ends[row] : ends[row + 1]])
             if record.key == key and record.id not in found:
-                if current := self._current(msgspec.structs.replace(record, file=file)):
+                checker = self._checkers.get(asked.prompt.source if asked else record.source)
+                if current := self._current(msgspec.structs.replace(record, file=file), checker):
                     found[record.id] = current
                 else:
                     self.wrong_prompts += 1
             at += 1
-        return [*found.values(), *self._added.get(key, ())]
+        records = [*found.values(), *self._added.get(key, ())]
+        return [self.judgements.current(record, asked) for record in records] if asked else records
 
-    def _current(self, record: Generation) -> Generation | None:
-        if record.checked_with == self._checker.fingerprint:
+    def _current(self, record: Generation, checker: Checker | None) -> Generation | None:
+        if checker is None or record.checked_with == checker.fingerprint:
             return record
-        if record.file not in self._findings:
-            self._findings[record.file] = self._check_again(record.file)
-        if record.id in self._findings[record.file].wrong_prompts:
+        if (checker.fingerprint, record.file) not in self._findings:
+            self._findings[checker.fingerprint, record.file] = self._check_again(record.file, checker)
+        findings = self._findings[checker.fingerprint, record.file]
+        if record.id in findings.wrong_prompts:
             return None
-        reasoning_tokens, faults = self._findings[record.file].records[record.id]
-        return msgspec.structs.replace(record, reasoning_tokens=reasoning_tokens, faults=faults)
+        tokens, faults = findings.records[record.id]
+        return msgspec.structs.replace(record, reasoning_tokens=tokens, faults=faults, score=None, judged_with="")
 
-    def _check_again(self, file: str) -> _Findings:
-        key = f"work/findings/{self._checker.fingerprint}/{PurePosixPath(file).stem}.json"
+    def _check_again(self, file: str, checker: Checker) -> _Findings:
+        key = f"work/findings/{checker.fingerprint}/{PurePosixPath(file).stem}.json"
         if (findings := documents.read(self._storage, key, _Findings)) is None:
             findings = _Findings({})
             for id_, trace in read_traces(self._storage, file).items():
-                record = self._checker.checked(trace).generation
-                fault = self._checker.prompt_fault(trace)
+                record = checker.checked(trace).generation
+                fault = checker.prompt_fault(trace)
                 faults = (*record.faults, "prompt_incomplete") if fault == "incomplete" else record.faults
                 findings.records[id_] = (record.reasoning_tokens, faults)
                 if fault == "mended":

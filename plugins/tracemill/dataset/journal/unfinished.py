@@ -124,20 +124,27 @@ def tidy(storage: Storage, lookup: Callable[[str], Sequence[Generation]], retire
     def finished(key: str, continues: str) -> bool:
         return any(record.output_tokens and (record.continues or "") == continues for record in lookup(key))
 
-    keys = list(storage.list(ROOT))
-    pieces = _read(storage, keys, lambda p: p.session not in retired and not finished(p.key, p.continues))
-    kept = None
-    if pieces:
-        data = encode_pieces(sorted(pieces, key=lambda piece: (piece.key, piece.link, piece.after)))
-        if (kept := f"{_KEPT}/{hashlib.sha256(data).hexdigest()}.seg") not in keys:
-            storage.put(kept, data)
-    if used := [key for key in keys if key != kept]:
-        storage.delete(used)
+    pieces = _keep_only(storage, lambda p: p.session not in retired and not finished(p.key, p.continues))
     tokens = {}
     for key, own in _by_key(pieces).items():
         roots = {piece.after for piece in own} - {piece.link for piece in own}
         tokens[key] = max(sum(len(piece.ids) for piece in _longest_chain(own, root)) for root in roots)
     return tokens
+
+
+def remove(storage: Storage, conversations: Collection[str]) -> None:
+    _keep_only(storage, lambda piece: piece.conversation not in conversations)
+
+
+def _keep_only(storage: Storage, wanted: Callable[[Piece], bool]) -> list[Piece]:
+    keys, kept = list(storage.list(ROOT)), None
+    if pieces := _read(storage, keys, wanted):
+        data = encode_pieces(sorted(pieces, key=lambda piece: (piece.key, piece.link, piece.after)))
+        if (kept := f"{_KEPT}/{hashlib.sha256(data).hexdigest()}.seg") not in keys:
+            storage.put(kept, data)
+    if used := [key for key in keys if key != kept]:
+        storage.delete(used)
+    return pieces
 
 
 def _longest_chain(pieces: Sequence[Piece], root: str) -> list[Piece]:

@@ -100,15 +100,15 @@ def _damage(version: Version | None) -> str | None:
 
 
 def _add_progress(view: View, plan: Plan, progress: list[ChunkProgress], rate: float) -> None:
-    samples, by_index = view.recipe.sampling.samples, {p.index: p for p in progress}
+    samplings, by_index = view.recipe.samplings, {p.index: p for p in progress}
 
     def left(chunk: Chunk) -> Counter[str]:
         known = by_index.get(chunk.index)
-        return Counter(known.left if known else {name: count * samples for name, count in chunk.sources.items()})
+        return Counter(known.left) if known else chunk.replies(samplings)
 
     remaining = sum(map(left, plan.chunks), Counter[str]())
     for name, counts in plan.sources.items():
-        total = counts.selected * samples
+        total = counts.selected * samplings[name].samples
         # Chunks mix the sources, so each gets its share of the pace.
         view.sources.append(
             PartProgress(name, total, total - remaining[name], rate * remaining[name] / (remaining.total() or 1))
@@ -116,7 +116,7 @@ def _add_progress(view: View, plan: Plan, progress: list[ChunkProgress], rate: f
     total = sum(source.total for source in view.sources)
     view.overall = PartProgress("All", total, total - remaining.total(), rate)
     for chunk in plan.chunks:
-        known, total = by_index.get(chunk.index), chunk.size * samples
+        known, total = by_index.get(chunk.index), chunk.replies(samplings).total()
         state = "waiting" if known is None else "silent" if known.state == "running" and not known.live else known.state
         pace = known.conversations_per_second if known and known.live else 0
         view.chunks.append(PartProgress(f"chunk {chunk.index + 1}", total, total - left(chunk).total(), pace, state))

@@ -1,9 +1,12 @@
 """What each step leaves in its run's folder, for the steps after it and for the page."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import msgspec
+
+from tracemill.recipe.sampling import Sampling
 
 
 class Example(msgspec.Struct, frozen=True):
@@ -67,6 +70,10 @@ class Chunk(msgspec.Struct, frozen=True):
     def size(self) -> int:
         return sum(self.sources.values())
 
+    def replies(self, samplings: Mapping[str, Sampling]) -> Counter[str]:
+        """Its conversations by source, each sample counted."""
+        return Counter({name: count * samplings[name].samples for name, count in self.sources.items()})
+
 
 class Mendable(msgspec.Struct, frozen=True):
     """Earlier server sessions that have left something undone, which this run's servers can do."""
@@ -89,6 +96,30 @@ class Plan(msgspec.Struct, frozen=True):
         return {name: sum(getattr(counts, name) for counts in self.sources.values()) for name in names}
 
 
+class Scores(msgspec.Struct, frozen=True):
+    count: int = 0
+    total: float = 0
+    squares: float = 0
+
+    def __add__(self, other: "Scores") -> "Scores":
+        return Scores(self.count + other.count, self.total + other.total, self.squares + other.squares)
+
+    def __sub__(self, other: "Scores") -> "Scores":
+        return Scores(self.count - other.count, self.total - other.total, self.squares - other.squares)
+
+    @property
+    def mean(self) -> float:
+        return self.total / max(1, self.count)
+
+    @property
+    def uncertainty(self) -> float:
+        """The variance of the mean."""
+        return max(0, self.squares / max(1, self.count) - self.mean**2) / max(1, self.count)
+
+    def __str__(self) -> str:
+        return "" if not self.count else f"{self.mean:.1%}" if 0 <= self.mean <= 1 else f"{self.mean:,.2f}"
+
+
 class OutputCounts(msgspec.Struct):
     published: int = 0
     quarantined: int = 0
@@ -104,6 +135,15 @@ class OutputCounts(msgspec.Struct):
     reasoning_tokens: int = 0
     median_output_tokens: float = 0
     longest_row: int = 0
+    # Of all rows again:
+    low_score: int = 0  # rows that keep_replies has left out
+    scores: Scores = Scores()  # of each sample's first sound reply, so before any resample or filter for its score
+    shared_turns: int = 0  # that have their row in another conversation which begins alike
+    shared_prompts: int = 0  # all of whose turns do
+
+    @property
+    def rows(self) -> int:
+        return self.published + self.quarantined + self.low_score
 
     @property
     def reasoning_share(self) -> float:
@@ -111,7 +151,7 @@ class OutputCounts(msgspec.Struct):
 
     @property
     def quarantine_share(self) -> float:
-        return self.quarantined / max(1, self.published + self.quarantined)
+        return self.quarantined / max(1, self.rows)
 
 
 class Lengths(msgspec.Struct):
@@ -159,6 +199,7 @@ class Spending(msgspec.Struct, frozen=True):
     lost: int  # to interruptions. What a server had made and not yet sent is estimated.
     preflight: int
     replay: int  # read again and scored, which costs far less than generating
+    low_score: int = 0
 
     @property
     def parts(self) -> dict[str, int]:
@@ -166,6 +207,7 @@ class Spending(msgspec.Struct, frozen=True):
         named = {
             "published": self.published,
             **{f"quarantined as {reason}": tokens for reason, tokens in self.quarantined.items()},
+            "left out for their score": self.low_score,
             "replaced or no longer selected": self.unused,
             "discarded": self.discarded,
             "kept for the next run": self.unfinished,

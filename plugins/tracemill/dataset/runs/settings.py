@@ -31,6 +31,10 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     release: str | None = None  # of the tracemill that began the run
     withheld: list[str] = []  # the places in `recipe` whose values are masked
     announces: bool = False  # its version is to get an asset event
+    earlier_kwargs_by_source: dict[str, list[dict[str, Any]]] = {}  # for those that have a mode of their own
+
+    def earlier_kwargs_of(self, source: str) -> list[dict[str, Any]]:
+        return self.earlier_kwargs_by_source.get(source, self.earlier_kwargs)
 
 
 def read_settings(folder: RunFolder) -> Settings | None:

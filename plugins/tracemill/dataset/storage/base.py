@@ -45,6 +45,9 @@ class Storage(Protocol):
     def create(self, key: str, data: bytes | Path) -> bool:
         """Write unless the key exists. Returns whether it wrote."""
 
+    def copy(self, source: str, key: str) -> None:
+        """Unless the key exists; without moving the bytes, where that can be done."""
+
     def get_tagged(self, key: str) -> tuple[bytes, str]:
         """The content, and a tag for `replace`."""
 

@@ -50,6 +50,9 @@ class DryStorage:
         self._changed.add(key)
         return self._changes.create(key, data)
 
+    def copy(self, source: str, key: str) -> None:
+        self.create(key, self.get(source))
+
     def get_tagged(self, key: str) -> tuple[bytes, str]:
         return self.get(key), ""
 

@@ -59,6 +59,16 @@ class LocalStorage:
             written.replace(self.root / key)
             return True
 
+    def copy(self, source: str, key: str) -> None:
+        with self._reading(source) as path, path.open("rb"):
+            try:
+                (self.root / key).parent.mkdir(parents=True, exist_ok=True)
+                (self.root / key).hardlink_to(path)
+            except FileExistsError:
+                pass
+            except OSError:  # a file system without links, or a file that has too many
+                self.create(key, path)
+
     def get_tagged(self, key: str) -> tuple[bytes, str]:
         data = self.get(key)
         return data, hashlib.sha256(data).hexdigest()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_exponential
 
@@ -38,7 +39,7 @@ _RIGHTS = (
     "s3:PutObject and s3:DeleteObject."
 )
 _LOGIN = re.compile(r"(?<=Invalid endpoint: ).*@", re.S)
-_SINGLE_PUT_BYTES = 1 << 30
+_SINGLE_PUT_BYTES, _SINGLE_COPY_BYTES = 1 << 30, 4 << 30
 _WRITE_ID = "tracemill-write"
 
 
@@ -125,6 +126,12 @@ class S3Storage:
             self._call(key, lambda client: client.upload_file(str(data), **self._at(key)))
             return True
         return self._put_if(key, data, lambda: not self.exists(key), IfNoneMatch="*")
+
+    def copy(self, source: str, key: str) -> None:
+        if not self.exists(key):
+            original: Any = self._at(source)
+            in_one = TransferConfig(multipart_threshold=_SINGLE_COPY_BYTES)
+            self._call(source, lambda client: client.copy(original, **self._at(key), Config=in_one))
 
     def replace(self, key: str, data: bytes, tag: str) -> bool:
         return self._put_if(key, data, lambda: self.get_tagged(key)[1] == tag, IfMatch=tag)

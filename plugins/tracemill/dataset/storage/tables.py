@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from tracemill.dataset.records import Prompt, Script
+from tracemill.dataset.records import PROMPTS, Prompt, Script
 from tracemill.dataset.storage.base import Storage
 from tracemill.dataset.storage.documents import require_known_format
 from tracemill.errors import FatalError
@@ -30,6 +30,11 @@ class DamagedTable(FatalError):
 
 def write_parquet(table: pa.Table, sink: Any, row_group_size: int | None = None) -> None:
     pq.write_table(table, sink, row_group_size, compression="zstd", use_dictionary=False, write_page_checksum=True)
+
+
+def write_shard(table: pa.Table, sink: Any) -> None:
+    """In groups small enough to fetch for one row."""
+    write_parquet(table, sink, 500)
 
 
 def to_parquet(table: pa.Table) -> bytes:
@@ -92,7 +97,9 @@ def to_table(structs: Sequence[msgspec.Struct], schema: pa.Schema) -> pa.Table:
 
 
 def values(column: pa.ChunkedArray) -> list[Any]:
-    """Like `to_pylist`, but several times faster, and with tuples for lists. Only text may be null."""
+    """Like `to_pylist`, but several times faster, and with tuples for lists. Only text and floats may be null."""
+    if pa.types.is_floating(column.type):
+        return list(column.to_pylist())
     if not pa.types.is_list(column.type):
         return list(column.to_numpy().tolist())
     lists = column.combine_chunks()
@@ -106,9 +113,22 @@ def hashes(digests: pa.ChunkedArray) -> NDArray[np.uint64]:
     return np.frombuffer(bytes.fromhex("".join(values(digests))), ">u8")[::2].astype(np.uint64)
 
 
+def read_prompts(storage: Storage, key: str) -> pa.Table:
+    """With the columns that are newer than the file."""
+    table = read_table(storage, key)
+    for column in list(PROMPTS)[table.num_columns :]:
+        table = table.append_column(column, pa.nulls(len(table), column.type))
+    return table
+
+
 def prompts_in(table: pa.Table) -> Iterator[Prompt]:
-    *names, scripts = (values(table[name]) for name in ("id", "source", "source_id", "script"))
-    return map(Prompt, *names, map(_SCRIPT.decode, scripts))
+    names = (values(table[name]) for name in ("id", "source", "source_id"))
+    scripts, carried = values(table["script"]), (values(table[name]) for name in ("metadata", "reference"))
+    return map(Prompt, *names, map(_SCRIPT.decode, scripts), *carried)
+
+
+def prompts_of(storage: Storage, keys: Sequence[str]) -> Iterator[Prompt]:
+    return (prompt for key in keys for prompt in prompts_in(read_prompts(storage, key)))
 
 
 def id_lists(arrays: Sequence[NDArray[Any]], dtype: Any) -> pa.ListArray:

@@ -1,4 +1,4 @@
-"""Published rows in the layout that each trainer reads, and the commands that train on them."""
+"""Published rows in the layout that each trainer reads."""
 
 import shlex
 from collections.abc import Callable, Iterator
@@ -9,24 +9,32 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from tracemill.dataset.versions.manifest import Manifest
+from tracemill.dataset.versions import trainers
 from tracemill.dataset.versions.torch_file import save_tensors
+from tracemill.dataset.versions.trainers import Command, Training
 from tracemill.dataset.versions.vocabulary import DraftVocabulary
-from tracemill.model import families
 
 Rows = Callable[[pa.RecordBatch], Iterator[dict[str, Any]]]
+
+
+REVISION = 1  # raise it when an export's rows change, so that none is taken over from an earlier version
+_IGNORED = -100  # a label that transformers computes no loss for
 
 
 @dataclass(frozen=True)
 class Export:
     rows: Rows
-    commands: Callable[[Manifest, str], list[list[str]]]
+    commands: Callable[[Training], list[Command]] = lambda _: []
     vocabulary: Callable[[DraftVocabulary, Path], None] | None = None
-    layout: str = "{split}.jsonl"
+    stem: str = "{split}"
+    server: Callable[[Training], Command] = lambda _: []  # that has to be up while the commands run
 
-    def append(self, folder: Path, split: str, table: pa.Table) -> None:
-        path = folder / self.layout.format(split=split)
+    def path(self, split: str, part: str | None = None) -> str:
+        return self.stem.format(split=split) + f"-{part}" * bool(part) + ".jsonl"
+
+    def append(self, path: Path, table: pa.Table) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         encoder = msgspec.json.Encoder()
         with path.open("ab") as file:
@@ -37,14 +45,23 @@ class Export:
         if self.vocabulary:
             self.vocabulary(vocabulary, folder)
 
-    def script(self, manifest: Manifest, folder: str) -> str:
-        """The shell commands that train on a copy of this export in `folder`."""
-        return "\n".join(map(shlex.join, self.commands(manifest, folder)))
+    def script(self, training: Training) -> str:
+        return "\n".join(map(shlex.join, self.commands(training)))
+
+
+def _tokens(batch: pa.RecordBatch) -> Iterator[tuple[str, NDArray[np.int32], NDArray[np.int8]]]:
+    for id_, ids, mask in zip(batch["id"].to_pylist(), batch["input_ids"], batch["loss_mask"], strict=True):
+        yield id_, ids.values.to_numpy(), mask.values.to_numpy()
 
 
 def _token_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
-    for ids, mask in zip(batch["input_ids"], batch["loss_mask"], strict=True):
-        yield {"input_ids": ids.values.to_numpy().tolist(), "loss_mask": mask.values.to_numpy().tolist()}
+    return ({"id": id_, "input_ids": ids.tolist(), "loss_mask": mask.tolist()} for id_, ids, mask in _tokens(batch))
+
+
+def _labelled_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
+    for id_, ids, mask in _tokens(batch):
+        labels = np.where(mask, ids, _IGNORED).tolist()
+        yield {"id": id_, "input_ids": ids.tolist(), "labels": labels, "attention_mask": [1] * len(ids)}
 
 
 def _message_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
@@ -67,41 +84,12 @@ def _speculators_vocabulary(vocabulary: DraftVocabulary, folder: Path) -> None:
     np.save(folder / f"t2d-{len(vocabulary.ids)}.npy", vocabulary.t2d())
 
 
-def _tensors(manifest: Manifest) -> tuple[str, ...]:
-    """The embedding's and the output head's names, unless the embedding has the name that SpecForge assumes."""
-    names = tuple(manifest.model.get("tensors") or families.named(manifest.model["family"]).tensors or ())
-    return () if names[:1] == ("model.embed_tokens.weight",) else names
-
-
-def _specforge_commands(manifest: Manifest, folder: str) -> list[list[str]]:
-    overrides = {
-        "model.target_model_path": manifest.model["path"],
-        **({"model.trust_remote_code": "true"} if manifest.model["trust_remote_code"] else {}),
-        **dict(zip(("model.embedding_key", "model.lm_head_key"), _tensors(manifest), strict=False)),
-        "model.vocab_mapping_path": f"{folder}/vocab_mapping.pt",
-        "data.train_data_path": "",
-        "data.prompts_path": f"{folder}/train.jsonl",
-        "data.max_length": manifest.statistics.longest_row,  # the default of 2048 cuts rows silently
-    }
-    return [["specforge", "train", "--config", "eagle3-online.yaml", *(f"{k}={v}" for k, v in overrides.items())]]
-
-
-def _speculators_commands(manifest: Manifest, folder: str) -> list[list[str]]:
-    model, length = manifest.model["path"], str(manifest.statistics.longest_row)
-    size, prepared = manifest.draft_vocab.size, f"{folder}-prepared"
-    trust = ["--trust-remote-code"] * manifest.model["trust_remote_code"]
-    prepare = ["--model", model, "--data", f"{folder}/train", "--output", prepared, "--seq-length", length]
-    train = [
-        *("--speculator-type", "eagle3", "--verifier-name-or-path", model, "--data-path", prepared),
-        *("--total-seq-len", length, "--draft-vocab-size", str(size)),
-        *("--d2t-path", f"{folder}/d2t-{size}.npy", "--t2d-path", f"{folder}/t2d-{size}.npy"),
-    ]
-    return [["speculators", "prepare-data", *prepare, *trust], ["speculators", "train", *train, *trust]]
-
-
 EXPORTS = {
-    "specforge": Export(_token_rows, _specforge_commands, _specforge_vocabulary),
+    "specforge": Export(_token_rows, trainers.specforge, _specforge_vocabulary),
     # It loads every JSON file below the folder that it is given, so each split has its own.
-    "speculators": Export(_token_rows, _speculators_commands, _speculators_vocabulary, "{split}/rows.jsonl"),
-    "messages": Export(_message_rows, lambda *_: []),
+    "speculators": Export(
+        _token_rows, trainers.speculators, _speculators_vocabulary, "{split}/rows", trainers.hidden_state_server
+    ),
+    "sft": Export(_labelled_rows),
+    "messages": Export(_message_rows),
 }

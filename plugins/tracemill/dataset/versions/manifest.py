@@ -10,6 +10,9 @@ from tracemill.dataset.runs.results import InputCounts, OutputCounts, ReplaySumm
 from tracemill.dataset.sessions import Session
 
 LATEST = "latest.json"
+SHARED, WITHDRAWN, COUNTS = "files", "withdrawn", "work/counts"
+# The stems of the shards that hold replies.
+TRAIN, VALIDATION, QUARANTINED, LOW_SCORE = "data/train", "data/validation", "quarantine/part", "low-score/part"
 
 
 class Latest(msgspec.Struct, frozen=True):
@@ -21,6 +24,35 @@ class File(msgspec.Struct, frozen=True, omit_defaults=True):
     bytes: int
     sha256: str
     rows: int | None = None
+    content: str | None = None  # a digest of what it was made from, by which a later version knows it
+    shared: bool = False  # it is stored once for all versions, and not at its path
+
+    @property
+    def identity(self) -> str:
+        return self.content or self.sha256
+
+    @property
+    def stem(self) -> str:
+        return self.path.rpartition("-")[0]
+
+    @property
+    def number(self) -> int:
+        return int(self.path.rpartition("-")[2].partition(".")[0])
+
+    @property
+    def split(self) -> str | None:
+        return {TRAIN: "train", VALIDATION: "validation"}.get(self.stem)
+
+    @property
+    def holds_replies(self) -> bool:
+        return self.stem in (TRAIN, VALIDATION, QUARANTINED, LOW_SCORE)
+
+
+class Withdrawn(msgspec.Struct, frozen=True):
+    """What is left of a version that held forgotten rows."""
+
+    replaced_by: str | None
+    rows: list[str]  # the ids of the published ones among them
 
 
 class Counts(msgspec.Struct, frozen=True):
@@ -32,6 +64,7 @@ class Counts(msgspec.Struct, frozen=True):
     published: int
     quarantined: int
     pending: int
+    low_score: int = 0
 
 
 class SourceSummary(msgspec.Struct, frozen=True):
@@ -81,6 +114,7 @@ class Manifest(msgspec.Struct, frozen=True):
     spending: Spending | None = None
     length_bias: str | None = None
     earlier_template_kwargs: list[dict[str, Any]] = []  # a row may have been made with these, from the same prompt
+    amends: str | None = None  # the version that this is, less its forgotten rows
 
 
 def measure(stream: BinaryIO) -> tuple[int, str]:
@@ -98,3 +132,25 @@ def version_name(started: datetime, content: str) -> str:
 
 def uses_key(version: str) -> str:
     return f"work/uses/{version}.json"
+
+
+def shared_key(file: File) -> str:
+    return f"{SHARED}/{file.sha256}.{file.path.rpartition('.')[2]}"
+
+
+def counts_key(shard: File) -> str:
+    return f"{COUNTS}/{shard.identity}.parquet"
+
+
+def withdrawn_key(version: str) -> str:
+    return f"{WITHDRAWN}/{version}.json"
+
+
+def file_order(file: File) -> tuple[bool, str]:
+    """The rows first. Parts that `pull` joins follow each other."""
+    return not file.split, file.path
+
+
+def rows_by_split(files: list[File]) -> dict[str, int]:
+    rows = {split: sum(file.rows or 0 for file in files if file.split == split) for split in ("train", "validation")}
+    return {split: count for split, count in rows.items() if count}

@@ -1,42 +1,83 @@
 """Bring a trainer's export to a local folder: download it, or build it from the shards."""
 
-import hashlib
 import logging
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tracemill import scratch
+from tracemill.dataset.storage import documents, open_storage
+from tracemill.dataset.versions.difference import rows_between
 from tracemill.dataset.versions.exports import EXPORTS
-from tracemill.dataset.versions.manifest import File
+from tracemill.dataset.versions.manifest import File, Withdrawn, withdrawn_key
 from tracemill.dataset.versions.reader import Version, open_version
+from tracemill.dataset.versions.trainers import DRAFTERS, Training
 from tracemill.errors import FatalError, UsageError, suggestion
 from tracemill.recipe.connections import Connections
 
 log = logging.getLogger(__name__)
 
 
+REMOVED = "removed.txt"
+
+
 @dataclass(frozen=True)
 class Pulled:
     rows: int
     script: str  # the commands that train on it
+    removed: Sequence[str] = ()  # the ids of the earlier version's rows that are gone, or that these replace
+    server: Sequence[str] = ()  # the command of a server that has to be up while the script runs
 
 
 def pull(
-    uri: str, target: Path, export: str, since: str | None, connection: str | None, connections: Connections
+    uri: str,
+    target: Path,
+    export: str,
+    since: str | None,
+    connection: str | None,
+    connections: Connections,
+    drafter: str,
 ) -> Pulled:
     if export not in EXPORTS:
         raise UsageError(f"There is no export {export!r}. {suggestion(export, EXPORTS)}")
+    if drafter not in DRAFTERS:
+        raise UsageError(f"There is no drafter {drafter!r}. {suggestion(drafter, DRAFTERS)}")
+    if drafter != "eagle3" and export != "speculators":
+        raise UsageError(f"The drafter's type has no effect on the export {export}. Use the export speculators.")
     version = open_version(uri, connection, connections)
     if since and "/" not in since:
         since = f"{version.uri.rpartition('/')[0]}/{since}"
-    return _pull(version, target, export, open_version(since, connection, connections) if since else None)
+    earlier, forgotten = _earlier(since, connection, connections) if since else (None, [])
+    splits, removed = _pull(version, target, export, earlier, forgotten)
+    training, chosen = Training(version.manifest, str(target.absolute()), splits, drafter), EXPORTS[export]
+    if not splits.get("train"):
+        return Pulled(sum(splits.values()), "", removed)
+    return Pulled(sum(splits.values()), chosen.script(training), removed, chosen.server(training))
 
 
-def _pull(version: Version, target: Path, name: str, since: Version | None) -> Pulled:
-    """The files appear only once every checksum has matched."""
+def _earlier(uri: str, connection: str | None, connections: Connections) -> tuple[Version, list[str]]:
+    """If that version was withdrawn, the one in its place, and the rows that it has lost."""
+    root, _, name = uri.rstrip("/").rpartition("/versions/")
+    forgotten = []
+    while root and (
+        gone := documents.read(open_storage(root, connection, connections), withdrawn_key(name), Withdrawn)
+    ):
+        if gone.replaced_by is None:
+            break
+        name, uri = gone.replaced_by, f"{root}/versions/{gone.replaced_by}"
+        forgotten += gone.rows
+    return open_version(uri, connection, connections), forgotten
+
+
+def _pull(
+    version: Version, target: Path, name: str, since: Version | None, forgotten: list[str]
+) -> tuple[Mapping[str, int], list[str]]:
+    """Returns the rows of each split, and the removed ids. The files appear only once every checksum has matched."""
     manifest = version.manifest
     target, prefix = target.absolute(), f"exports/{name}/"
     scratch.sweep_folders(target)
@@ -46,19 +87,24 @@ def _pull(version: Version, target: Path, name: str, since: Version | None) -> P
     # A folder that exists can't be replaced: it may be a mount point, a link, or the shell's own.
     in_place = target.exists()
     with scratch.folder(target if in_place else target.parent) as temporary:
-        files = version.files(prefix)
-        if files and since is None:
+        splits, removed = manifest.splits, []
+        if since:
+            difference = rows_between(since, version)
+            removed = sorted({*forgotten, *difference.removed, *difference.replaced})
+            (temporary / REMOVED).write_text("".join(f"{id_}\n" for id_ in removed))
+            splits = _build(version, name, [*difference.added, *difference.replaced], temporary)
+        elif files := version.files(prefix):
             for file in files:
-                _download(version, file, temporary / file.path.removeprefix(prefix), temporary)
-            rows = manifest.counts.published
+                whole = re.sub(r"-\d+(?=\.jsonl$)", "", file.path.removeprefix(prefix))  # the parts are joined
+                _download(version, file, temporary / whole, temporary)
         else:
-            rows = _build(version, name, since, temporary)
-        if rows and in_place:
+            _build(version, name, None, temporary)
+        if (splits or removed) and in_place:
             for path in list(temporary.iterdir()):
                 path.replace(target / path.name)
-        elif rows:
+        elif splits or removed:
             temporary.replace(target)
-    return Pulled(rows, EXPORTS[name].script(manifest, str(target)))
+    return splits, removed
 
 
 def _download(version: Version, file: File, path: Path, within: Path) -> None:
@@ -69,25 +115,17 @@ def _download(version: Version, file: File, path: Path, within: Path) -> None:
     version.download(file, path)
 
 
-def _shards(version: Version) -> Iterator[tuple[str, pa.Table]]:
+def _build(version: Version, name: str, only: list[str] | None, temporary: Path) -> dict[str, int]:
+    export, splits, wanted = EXPORTS[name], Counter[str](), pa.array(only or (), pa.string())
     for file in version.files("data/"):
+        if only is not None:
+            with version.parquet(file) as shard:
+                if not pc.any(pc.is_in(shard.read(["id"], use_threads=False)["id"], wanted)).as_py():
+                    continue
         log.info("Reading %s of version %s", file.path, version.name)
-        yield "validation" if file.path.startswith("data/validation-") else "train", version.table(file)
-
-
-def _marks(table: pa.Table) -> list[bytes]:
-    """A row is new if its id is, or if its tokens are: a fresh sample keeps the id."""
-    pairs = zip(table["id"].to_pylist(), table["input_ids"], strict=True)
-    return [hashlib.sha256(id_.encode() + ids.values.to_numpy().tobytes()).digest()[:16] for id_, ids in pairs]
-
-
-def _build(version: Version, name: str, since: Version | None, temporary: Path) -> int:
-    known = {mark for _, table in _shards(since) for mark in _marks(table)} if since else set()
-    export, rows = EXPORTS[name], 0
-    for split, table in _shards(version):
-        new = table.filter([mark not in known for mark in _marks(table)]) if known else table
-        if len(new):
-            export.append(temporary, split, new)
-            rows += len(new)
+        table = version.table(file)
+        table = table if only is None else table.filter(pc.is_in(table["id"], wanted))
+        export.append(temporary / export.path(str(file.split)), table)
+        splits[str(file.split)] += len(table)
     export.close(temporary, version.draft_vocabulary())
-    return rows
+    return dict(splits)

@@ -1,19 +1,36 @@
 """The one reader of published versions. Whatever it gives whole is held against the manifest's checksum."""
 
 import hashlib
+import os
 import re
 import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from tracemill.dataset.storage import Storage, documents, open_storage
-from tracemill.dataset.storage.tables import from_parquet
+from tracemill.dataset.storage import Missing, Storage, documents, open_storage
+from tracemill.dataset.storage.tables import from_parquet, hashes
 from tracemill.dataset.versions import vocabulary
-from tracemill.dataset.versions.manifest import LATEST, File, Latest, Manifest, measure
+from tracemill.dataset.versions.manifest import (
+    LATEST,
+    SHARED,
+    File,
+    Latest,
+    Manifest,
+    Withdrawn,
+    measure,
+    shared_key,
+    withdrawn_key,
+)
 from tracemill.errors import FatalError, UsageError
 from tracemill.recipe.connections import Connections
 
@@ -35,9 +52,24 @@ class Version:
     def files(self, prefix: str) -> list[File]:
         return [file for file in self.manifest.files if file.path.startswith(prefix)]
 
+    def key(self, file: File) -> str:
+        return shared_key(file) if file.shared else self.prefix + file.path
+
     def stored_sizes(self) -> dict[str, int]:
-        """Of what is in its folder now, by path."""
-        return {key.removeprefix(self.prefix): entry.size for key, entry in self.storage.list(self.prefix).items()}
+        """Of what is in its folder now, and of its shared files, by path."""
+        sizes = {key.removeprefix(self.prefix): entry.size for key, entry in self.storage.list(self.prefix).items()}
+        if shared := [file for file in self.manifest.files if file.shared]:
+            pool = self.storage.list(SHARED)
+            sizes |= {file.path: pool[shared_key(file)].size for file in shared if shared_key(file) in pool}
+        return sizes
+
+    def is_intact(self, file: File) -> bool:
+        """By its checksum where reading is cheap, and else by its size."""
+        with suppress(Missing), self.open(file) as stream:
+            if self.storage.remote:
+                return stream.seek(0, os.SEEK_END) == file.bytes
+            return measure(stream) == (file.bytes, file.sha256)
+        return False
 
     def lost_files(self) -> list[str]:
         """Those that are gone or have another size. One listing tells that; `verify` reads them too."""
@@ -46,35 +78,40 @@ class Version:
 
     def open(self, file: File) -> BinaryIO:
         """Unchecked, for reading a part of a file."""
-        return self.storage.open(self.prefix + file.path)
+        return self.storage.open(self.key(file))
 
     def read(self, file: File) -> bytes:
-        data = self.storage.get(self.prefix + file.path)
+        data = self.storage.get(self.key(file))
         if hashlib.sha256(data).hexdigest() != file.sha256:
             raise self._damaged(file)
         return data
 
     def download(self, file: File, path: Path) -> None:
-        with self.open(file) as source, path.open("w+b") as copy:
+        """To the end of what is at the path."""
+        with self.open(file) as source, path.open("a+b") as copy:
+            start = copy.tell()
             shutil.copyfileobj(source, copy, 16 << 20)
-            copy.seek(0)
+            copy.seek(start)
             if measure(copy) != (file.bytes, file.sha256):
                 raise self._damaged(file)
 
     def table(self, file: File) -> pa.Table:
         return from_parquet(self.read(file), f"{self.uri}/{file.path}")
 
-    def first_rows(self, prefix: str, count: int) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = []
-        for file in self.files(prefix):
-            if file.rows and len(rows) < count:
-                try:
-                    with self.open(file) as stream:
-                        shard = pq.ParquetFile(stream, pre_buffer=False)
-                        rows += next(shard.iter_batches(count - len(rows), use_threads=False)).to_pylist()
-                except (pa.ArrowException, OSError):
-                    raise FatalError(f"{self.uri}/{file.path} can't be read. Run `tracemill verify` on it.") from None
-        return rows
+    @contextmanager
+    def parquet(self, file: File) -> Iterator[pq.ParquetFile]:
+        """For reading a part of a shard, which only its pages' checksums then guard."""
+        try:
+            with self.open(file) as stream:
+                yield pq.ParquetFile(stream, page_checksum_verification=True, pre_buffer=False)
+        except (pa.ArrowException, OSError):
+            raise FatalError(f"{self.uri}/{file.path} can't be read. Run `tracemill verify` on it.") from None
+
+    def hashes(self, file: File, column: str) -> NDArray[np.uint64]:
+        """Of a shard's ids; none if it is damaged or gone."""
+        with suppress(Missing, FatalError, KeyError, ValueError), self.parquet(file) as shard:
+            return hashes(shard.read([column], use_threads=False)[column])
+        return np.empty(0, np.uint64)
 
     def draft_vocabulary(self) -> vocabulary.DraftVocabulary:
         (file,) = self.files(vocabulary.FILE)
@@ -100,12 +137,35 @@ def latest_version(storage: Storage) -> Version | None:
     return version
 
 
+def all_versions(storage: Storage) -> list[Version]:
+    """Oldest first."""
+    with ThreadPoolExecutor(8) as pool:
+        return list(filter(None, pool.map(partial(read_version, storage), sorted(storage.folders("versions")))))
+
+
+def successor(storage: Storage, name: str) -> str | None:
+    """The version itself, unless it was withdrawn."""
+    if (gone := documents.read(storage, withdrawn_key(name), Withdrawn)) is None:
+        return name
+    return successor(storage, gone.replaced_by) if gone.replaced_by else None
+
+
 def open_version(uri: str, connection: str | None = None, connections: Connections | None = None) -> Version:
     """Given its own URI, or that of its data set."""
     uri = re.sub(r"/(manifest|latest)\.json$", "", uri.rstrip("/"))
     storage = open_storage(uri, connection, connections)
-    if version := _at(storage, "") or latest_version(storage):
+    version, (root, _, name) = _at(storage, "") or latest_version(storage), uri.rpartition("/versions/")
+    if version and (version.prefix or not any(file.shared for file in version.manifest.files)):
         return version
+    if version or (root and "/" not in name):  # what it needs, or what has become of it, is with its data set
+        data_set = open_storage(root or uri, connection, connections)
+        if version := read_version(data_set, name):
+            return version
+        if gone := documents.read(data_set, withdrawn_key(name), Withdrawn):
+            instead = (
+                f"{gone.replaced_by} has its other rows" if gone.replaced_by else "it had no other rows to train on"
+            )
+            raise UsageError(f"Version {name} was withdrawn by `tracemill forget`; {instead}.")
     raise UsageError(
         f"Nothing is published at {uri}. Give <output.uri>/<name>, or a folder below its versions/; "
         "`tracemill status RECIPE` shows a run that has not published yet."

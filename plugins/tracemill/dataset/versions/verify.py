@@ -9,19 +9,28 @@ import pyarrow.compute as pc
 
 from tracemill.dataset.records import DATA
 from tracemill.dataset.storage import Missing
-from tracemill.dataset.storage.tables import from_parquet
+from tracemill.dataset.storage.tables import from_parquet, values
 from tracemill.dataset.versions.manifest import Manifest, measure
 from tracemill.dataset.versions.reader import Version
 
-_COUNTED = {"data": "published", "quarantine": "quarantined", "rejected": "rejected"}
-_COLUMNS = ["id", "conversation_id", "input_ids", "loss_mask", "prompt_tokens", "output_tokens", "finish_reason"]
+_COUNTED = {"data": "published", "quarantine": "quarantined", "low-score": "low_score", "rejected": "rejected"}
+_COLUMNS = [
+    "id",
+    "conversation_id",
+    "source",
+    "input_ids",
+    "loss_mask",
+    "prompt_tokens",
+    "output_tokens",
+    "finish_reason",
+]
 
 
 def verify(version: Version) -> list[str]:
     """Everything that is wrong with it."""
     manifest = version.manifest
     problems, counts, rows = [], manifest.counts, Counter[str]()
-    ids, conversations = Counter[str](), set[str]()
+    ids, conversations = Counter[str](), set[int]()
     for file in manifest.files:
         try:
             with version.open(file) as stream:
@@ -40,7 +49,9 @@ def verify(version: Version) -> list[str]:
                 problems.append(f"{file.path} has {len(table):,} rows, and the manifest says {file.rows}")
             if kind != "rejected":
                 ids.update(table["id"].to_pylist())
-                conversations.update(table["conversation_id"].to_pylist())
+                conversations.update(
+                    map(hash, zip(values(table["source"]), values(table["conversation_id"]), strict=True))
+                )
             if kind == "data":
                 problems += [f"{file.path}: {problem}" for problem in _row_problems(table, manifest)]
 
@@ -50,7 +61,7 @@ def verify(version: Version) -> list[str]:
             for kind, name in _COUNTED.items()
             if getattr(counts, name) != rows[kind]
         ]
-        if len(conversations) != counts.selected - counts.pending:
+        if len(conversations) != counts.selected - counts.pending - manifest.statistics.shared_prompts:
             problems.append(f"rows come from {len(conversations):,} prompts, not from selected less pending")
     if counts.read != counts.selected + counts.duplicate + counts.filtered + counts.rejected:
         problems.append("counts.read is not selected + duplicate + filtered + rejected")

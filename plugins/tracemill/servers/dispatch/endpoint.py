@@ -56,7 +56,7 @@ class Endpoint:
         self.context = session.server.room or model.context
         self.window = Window(recipe.generate.concurrency, load, size, address.most_requests)
         self.pieces = Pieces(backend, recipe.server.hang_timeout, session.pace, session.ignores_interval)
-        self._divisible = self.pieces.can_continue(model.sampling)
+        self._divisible = all(self.pieces.can_continue(each.sampling) for each in model.in_every_mode)
         self.started: set[str] = set()  # the requests that have had a token
         self.aborts: set[asyncio.Task[None]] = set()
         self.promised = 0  # requests that are on their way here from another server

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from tracemill.dataset.sessions import LEAST_TOLERANCE, REPLAY, TOOL_PARSER, Pre
 from tracemill.errors import FatalError
 from tracemill.model.chat import Chat
 from tracemill.model.messages import Message, openai_message
+from tracemill.model.spec import has_penalties
 from tracemill.model.template import Unrenderable
 from tracemill.model.tokenizer import AWKWARD_TEXTS
 from tracemill.recipe import Recipe
@@ -55,14 +56,16 @@ class Preflight:
                 side, await patiently(side.describe), self._chat, self._recipe, self._judge, self._tools
             )._without_generating()
         ]
-        for name, check in (
+        every: Sequence[tuple[str, Callable[[], Awaitable[Finding]]]] = (
             *(behind or self._without_generating()),
-            ("thinking", self._thinking),
+            ("thinking", partial(self._thinking, self._chat)),
+            *((f"thinking in {label}", partial(self._thinking, self._chat.of(label))) for label in self._spec.modes),
             ("canaries", self._canaries),
             ("chat endpoint", self._chat_endpoint),
             (REPLAY, self._replay),
             (TOOL_PARSER, self._tool_parser),
-        ):
+        )
+        for name, check in every:
             checks.append(await _shown(name, check))
             if checks[-1].status == "failed":
                 break
@@ -159,11 +162,11 @@ class Preflight:
             "or set model.chat_template to the template that you mean"
         )
 
-    async def _thinking(self) -> Finding:
-        markers, silenced, chat = self._spec.markers, self._spec.silenced, self._chat
+    async def _thinking(self, chat: Chat) -> Finding:
+        markers, silenced = chat.spec.markers, chat.spec.silenced
         if markers is None and silenced is None:
             return "not checked", "no reasoning is expected"
-        ids = await self._prompt(QUESTIONS[0])
+        ids = await self._prompt(QUESTIONS[0], chat)
         ending = f"the prompt ends in {chat.decode(ids[-8:])!r}"
         if markers and chat.ends_with(ids, markers[1]):
             return "failed", f"{ending}, a closed thought. Set the thinking switch in model.template_kwargs"
@@ -211,12 +214,13 @@ class Preflight:
 
     async def _replay(self) -> Finding:
         """Whether the logprobs that this server returns with a reply can be reproduced by scoring it."""
-        sampling, settings = self._spec.sampling, self._recipe.validation.replay
+        settings = self._recipe.validation.replay
+        samplings = [each.sampling for each in self._spec.in_every_mode if not has_penalties(each.sampling)]
         if not settings.rows or not self._backend.abilities.scores:
             return "not checked", "it needs SGLang, and validate.replay.rows above 0"
-        if sampling["presence_penalty"] or sampling["frequency_penalty"] or sampling["repetition_penalty"] != 1:
+        if not samplings:
             return "not checked", "sampling penalties change the logprobs"
-        hot, ids = sampling["temperature"] not in (0, 1), await self._prompt(QUESTIONS[0])
+        hot, ids = any(each["temperature"] not in (0, 1) for each in samplings), await self._prompt(QUESTIONS[0])
         try:
             found = await patiently(
                 lambda: calibrate(self._backend, ids, hot, self._probe_tokens, self._spec.vocab_size)
@@ -248,11 +252,11 @@ class Preflight:
             return "warning", f"it can't parse calls with {parser} ({why}), {consequence}"
         return "passed", parser
 
-    async def _prompt(self, question: str) -> list[int]:
-        messages = [Message("user", question)]
+    async def _prompt(self, question: str, mode: Chat | None = None) -> list[int]:
+        messages, chat = [Message("user", question)], mode or self._chat
         if self._spec.template is None:
-            return await patiently(lambda: render_on_server(self._backend, self._chat, messages))
-        return self._chat.render(messages)
+            return await patiently(lambda: render_on_server(self._backend, chat, messages))
+        return chat.render(messages)
 
 
 async def _shown(name: str, check: Callable[[], Awaitable[Finding]]) -> PreflightCheck:

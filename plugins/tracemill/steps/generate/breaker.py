@@ -105,8 +105,9 @@ class Breaker:
         text = trace.generation.error or self._chat().decode(trace.output_ids)
         sample = text if len(text) < 400 else f"{text[:200]} [...] {text[-200:]}"
         if fault == "reasoning_unsplit":
+            reply = read_reply(self._chat().of(trace.generation.source), trace)
             return (
-                f"The circuit breaker stopped the run: {explain_unsplit(read_reply(self._chat(), trace))}. If such "
+                f"The circuit breaker stopped the run: {explain_unsplit(reply)}. If such "
                 f"replies are rare slips, set validate.checks.reasoning_unsplit: quarantine.\nSample: {sample!r}"
             )
         return (

@@ -6,14 +6,16 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import msgspec
+
 from tracemill.dataset import journal
-from tracemill.dataset.conversation import Request, advance
+from tracemill.dataset.conversation import Request, advance, advance_all
 from tracemill.dataset.journal import unfinished
-from tracemill.dataset.records import Prompt
+from tracemill.dataset.records import Asked, Prompt, Trace
 from tracemill.dataset.runs.progress import SHARE_SECONDS
 from tracemill.dataset.runs.results import Chunk
 from tracemill.dataset.storage import StorageError
-from tracemill.dataset.storage.tables import prompts_in, read_table
+from tracemill.dataset.storage.tables import prompts_in, read_prompts
 from tracemill.errors import FatalError, Stopped
 from tracemill.servers.dispatch.pool import Pool
 from tracemill.steps.generate.breaker import Breaker, Tripped
@@ -26,6 +28,7 @@ from tracemill.steps.run import Run
 _TICK_SECONDS = 0.1
 _RENDERED_TOGETHER = 64
 _LAST_REPLAY_SECONDS = 2  # once the run is to end
+_JUDGING = ThreadPoolExecutor(1)  # so that a slow grader holds up no stream, and users' functions need no locks
 
 
 class Attempt:
@@ -33,9 +36,9 @@ class Attempt:
         self._run, self._chunk, self._stop, self._next_may_load = run, chunk, run.stop, next_may_load
         self._rules = run.rules(run.folder.plan().mendable)
         self._folder = journal.folder(run.id, chunk.index)
-        self._prompts = list(prompts_in(read_table(run.storage, chunk.prompts)))
-        self._reporter, self._active = Reporter(run.folder, chunk, run.recipe.sampling.samples, lambda: run.chat), 0
-        self._checker, self._budget = run.checker(), run.budget(chunk.index)
+        self._prompts = list(prompts_in(read_prompts(run.storage, chunk.prompts)))
+        self._reporter, self._active = Reporter(run.folder, chunk, run.recipe.samplings, lambda: run.chat), 0
+        self._judge, self._budget = run.judge, run.budget(chunk.index)
 
     @property
     def closed(self) -> str | None:
@@ -54,12 +57,13 @@ class Attempt:
         own = journal.compact(run.storage, self._folder)
         # Another run may have done this work since we planned it.
         newer = sorted(set(journal.of_other_runs(run.storage, run.id)) - set(run.folder.plan().journals))
-        self._index = journal.Index(run.storage, [*self._chunk.journals, *newer, *own], self._checker)
+        self._index = run.index([*self._chunk.journals, *newer, *own])
+        self._index.judgements.settle(lambda: advance_all(self._prompts, self._index.lookup, self._rules))
         self._todo = [
             (prompt, sample)
             for prompt in self._prompts
-            for sample in range(run.recipe.sampling.samples)
-            if isinstance(advance(prompt, sample, self._index.lookup, self._rules), Request)
+            for sample in range(self._rules[prompt.source].sampling.samples)
+            if isinstance(advance(prompt, sample, self._index.lookup, self._rules[prompt.source]), Request)
         ]
         if not self._todo:
             if spent := run.storage.list(unfinished.chunk_folder(run.id, self._chunk.index)):
@@ -134,7 +138,8 @@ class Attempt:
         await self._turns.render_ahead(prompt for prompt, _ in self._todo[start : start + _RENDERED_TOGETHER])
 
     async def _converse(self, prompt: Prompt, sample: int) -> None:
-        while isinstance(request := advance(prompt, sample, self._index.lookup, self._rules), Request):
+        rules = self._rules[prompt.source]
+        while isinstance(request := advance(prompt, sample, self._index.lookup, rules), Request):
             if self.closed:
                 break
             if twin := self._in_flight.get(request.key):  # another conversation begins the same way
@@ -144,12 +149,13 @@ class Attempt:
             ticket, sent = None if request.again else self._breaker.ticket(), time.monotonic()
             trace = await self._turns.take(prompt, request)
             try:
-                trace = self._checker.checked(trace)
+                trace = self._run.checkers[prompt.source].checked(trace)
+                trace = await self._judged(trace, Asked(prompt, sample, request.turn))
             finally:
-                self._writer.append(trace)  # unchecked, if a custom check raises; a later reader checks it
+                self._writer.append(trace)  # as it is, if a user's function raises; a later reader judges it
             self._index.add(trace.generation)
             self._in_flight.pop(request.key).set()
-            reasons = self._rules.reasons(trace.generation.faults)
+            reasons = rules.reasons(trace.generation.faults)
             self._reporter.reply(prompt, trace, reasons, time.monotonic() - sent)
             if ticket is not None:
                 self._breaker.observe(ticket, trace)
@@ -157,6 +163,15 @@ class Attempt:
             self._reporter.conversation_done(prompt.source)
         self._active -= 1
         self._pool.changed()
+
+    async def _judged(self, trace: Trace, asked: Asked) -> Trace:
+        if self._judge.is_idle:
+            return trace
+        self._index.judgements.unfiled[trace.generation.id] = trace
+        if mark := self._judge.mark(trace.generation, asked):
+            judgement = await asyncio.get_running_loop().run_in_executor(_JUDGING, self._judge.judge, trace, asked)
+            return msgspec.structs.replace(trace, generation=judgement.given_to(trace.generation, mark))
+        return trace
 
     async def _tick(self) -> None:
         """What must happen promptly, and never waits for storage."""

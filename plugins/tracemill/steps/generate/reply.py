@@ -17,6 +17,7 @@ from tracemill.errors import FatalError
 from tracemill.model.chat import Chat
 from tracemill.model.messages import Ids
 from tracemill.model.repetition import has_begun_to_loop
+from tracemill.model.spec import ModelSpec
 from tracemill.servers.backends.base import Ask, Reply
 from tracemill.servers.backends.faults import Corrupt, Fault, Refused
 from tracemill.servers.dispatch.endpoint import Endpoint, Moved
@@ -39,8 +40,11 @@ class ChunkResources:
 
 
 class GrowingReply:
-    def __init__(self, shared: ChunkResources, conversation: str, request: Request, prompt: Ids, extends: Ids) -> None:
+    def __init__(
+        self, shared: ChunkResources, model: ModelSpec, conversation: str, request: Request, prompt: Ids, extends: Ids
+    ) -> None:
         """`extends`: the ids of the record that the request continues."""
+        self._model = model
         self._shared, self._request, self._prompt, self._extends = shared, request, prompt, extends
         self._new_draft = partial(
             Draft, conversation, request.key, request.continues.id if request.continues else "", prompt
@@ -64,7 +68,7 @@ class GrowingReply:
     @property
     def has_stopped(self) -> bool:
         """It was interrupted just as it ended, or only its tool calls are left to parse."""
-        return bool(self.tokens) and self.ids[-1] in self._shared.chat.spec.stop_ids
+        return bool(self.tokens) and self.ids[-1] in self._model.stop_ids
 
     def start_again(self) -> None:
         self.lost_tokens += self.tokens
@@ -102,7 +106,7 @@ class GrowingReply:
 
     def _ask(self, endpoint: Endpoint, wanted: int, rid: str) -> Ask | None:
         """None if the reply so far fills its cap or the server's context."""
-        ids, model, session = [*self._prompt.tolist(), *self.ids.tolist()], self._shared.chat.spec, endpoint.session
+        ids, model, session = [*self._prompt.tolist(), *self.ids.tolist()], self._model, endpoint.session
         # Asking for more than the context holds is an error, not a shorter reply.
         context, longest = endpoint.context, session.server.max_prompt
         room = min(wanted, context - len(ids) - 1) if context else wanted

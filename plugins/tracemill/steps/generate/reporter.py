@@ -14,6 +14,7 @@ from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, chunk_progress, duration
 from tracemill.dataset.runs.results import Chunk
 from tracemill.model.chat import Chat
+from tracemill.recipe.sampling import Sampling
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +24,8 @@ _LOG_SECONDS = 15.0
 class Reporter:
     """Goes on from the chunk's earlier attempts. Only `save` may be called from another thread."""
 
-    def __init__(self, run: RunFolder, chunk: Chunk, samples: int, chat: Callable[[], Chat]) -> None:
-        self._run, self._chunk, self._total, self._chat = run, chunk, chunk.size * samples, chat
+    def __init__(self, run: RunFolder, chunk: Chunk, samplings: dict[str, Sampling], chat: Callable[[], Chat]) -> None:
+        self._run, self._chunk, self._total, self._chat = run, chunk, chunk.replies(samplings).total(), chat
         self.progress = chunk_progress(run, chunk.index) or ChunkProgress(chunk.index)
         self._began: float | None = None
         self._logged = 0.0

@@ -20,9 +20,12 @@ from tracemill.dataset.journal.checker import read_reply
 from tracemill.dataset.records import FinishReason, Generation, Prompt, Trace
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.sessions import Session
+from tracemill.model.chat import Chat
 from tracemill.model.messages import Ids, Message, ParsedCalls, ToolCall, call_id
+from tracemill.model.spec import has_penalties
 from tracemill.model.template import Unrenderable
 from tracemill.recipe import Recipe
+from tracemill.recipe.sampling import Sampling
 from tracemill.servers.backends.faults import Disconnected, Fault, Refused, patiently
 from tracemill.servers.backends.rendering import render_on_server, tool_parser
 from tracemill.servers.dispatch.delivery import Courier, Undeliverable
@@ -42,6 +45,8 @@ def _is_long(messages: Iterable[Message]) -> bool:
 @dataclass
 class _Turn:
     prompt: Prompt
+    chat: Chat  # in its source's mode
+    sampling: Sampling
     request: Request
     messages: tuple[Message, ...]
     parent: Trace | None
@@ -63,13 +68,13 @@ class Turns:
         """`multi_turn`: a later turn, of any conversation, may build on a reply, so each is kept in memory."""
         self._multi_turn = multi_turn
         self._shared, chat = shared, shared.chat
-        self._run, self._sampling, self._chat, self._model = run, recipe.sampling, chat, chat.spec
+        self._run, self._samplings, self._chat = run, recipe.samplings, chat
         self._courier = Courier(shared.pool, chat, recipe.server.outage_timeout)
         self._replay = recipe.validation.replay
         self.sampled = Counter[bool]()  # for the replay proof: new replies, and continued ones
         self._told_unrenderable = False
         self._traces: dict[str, Trace] = {}
-        self._openings: dict[str, list[int]] = {}
+        self._openings: dict[tuple[str, str], list[int]] = {}
         self._loading = asyncio.Lock()
 
     async def render_ahead(self, prompts: Iterable[Prompt]) -> None:
@@ -77,22 +82,22 @@ class Turns:
 
         def render() -> None:
             for prompt in prompts:
-                if prompt.id not in self._openings and not _is_long(prompt.script.opening):
+                script, name = prompt.script, (prompt.source, prompt.id)
+                if name not in self._openings and not _is_long(script.opening):
                     with suppress(Unrenderable):
-                        self._openings[prompt.id] = self._chat.render(prompt.script.opening, prompt.script.tools)
+                        self._openings[name] = self._chat.of(prompt.source).render(script.opening, script.tools)
 
-        if self._model.template is not None:
+        if self._chat.template is not None:
             await asyncio.to_thread(render)
 
     async def take(self, prompt: Prompt, request: Request) -> Trace:
-        messages = prompt.script.opening
+        messages, chat = prompt.script.opening, self._chat.of(prompt.source)
         parent = await self._trace(request.parent) if request.parent else None
         if parent:
-            reply = read_reply(self._chat, parent)
+            reply = read_reply(chat, parent)
             messages = (*reply.asked, *next_messages(reply.message(), prompt.script.follow_ups[request.turn - 1]))
-        turn = _Turn(
-            prompt, request, messages, parent, _NO_IDS, None if parent else self._openings.pop(prompt.id, None)
-        )
+        rendered = None if parent else self._openings.pop((prompt.source, prompt.id), None)
+        turn = _Turn(prompt, chat, self._samplings[prompt.source], request, messages, parent, _NO_IDS, rendered)
         if request.continues:
             earlier = await self._trace(request.continues)
             turn.ids, turn.extends = earlier.prompt_ids.tolist(), earlier.output_ids
@@ -122,16 +127,16 @@ class Turns:
                 turn.ids = await self._render(turn, endpoint)
             except Unrenderable as problem:
                 return self._unrenderable(turn, session, str(problem))
-        cap = self._sampling.cap(len(turn.ids))
+        cap = turn.sampling.cap(len(turn.ids))
         if not cap:
             error = f"the prompt's {len(turn.ids)} tokens leave too little of sampling.max_total_tokens"
             return self._record(turn, session.id, "no_room", error=error)
         if turn.reply is None:
             turn.reply = GrowingReply(
-                self._shared, turn.prompt.id, turn.request, np.array(turn.ids, np.int32), turn.extends
+                self._shared, turn.chat.spec, turn.prompt.id, turn.request, np.array(turn.ids, np.int32), turn.extends
             )
             turn.stored_tokens = turn.reply.draft.tokens
-        reply, turn.resumable = turn.reply, endpoint.pieces.can_continue(self._model.sampling)
+        reply, turn.resumable = turn.reply, endpoint.pieces.can_continue(turn.chat.spec.sampling)
         if not turn.ended:
             if reply.tokens and not turn.resumable and not reply.has_stopped:
                 reply.start_again()
@@ -157,7 +162,8 @@ class Turns:
         """For the replay proof. The plan's order is seeded, and so is this sample of a chunk's first few prompts."""
         continued, prompt_tokens, most = reply.tokens > 0, len(turn.ids or ()), self._replay.max_tokens
         eligible = session.can_replay and (continued or prompt_tokens <= most // 2)
-        if eligible and not turn.sampled and self.sampled[continued] < self._replay.rows:
+        wanted = not turn.sampled and self.sampled[continued] < self._replay.rows
+        if eligible and wanted and not has_penalties(turn.chat.spec.sampling):
             turn.sampled = True
             self.sampled[continued] += 1
         if turn.sampled and not reply.logprobs:
@@ -173,7 +179,7 @@ class Turns:
         return self._record(turn, session.id, "unrenderable", error=reason)
 
     async def _render(self, turn: _Turn, endpoint: Endpoint) -> list[int]:
-        chat, tools = self._chat, turn.prompt.script.tools
+        chat, tools = turn.chat, turn.prompt.script.tools
         if chat.template is None:
             return await render_on_server(endpoint.backend, chat, turn.messages, tools)
         if _is_long(turn.messages):
@@ -181,7 +187,7 @@ class Turns:
         return chat.render(turn.messages, tools)
 
     async def _parse_calls(self, turn: _Turn, endpoint: Endpoint, output: Ids) -> ParsedCalls | None:
-        chat, tools = self._chat, turn.prompt.script.tools
+        chat, tools = turn.chat, turn.prompt.script.tools
         if not tools or (parser := tool_parser(endpoint.backend, chat.family, endpoint.session.server)) is None:
             return None
         if chat.channels:
@@ -220,7 +226,7 @@ class Turns:
             continues=request.continues.id if request.continues else None,
             finish_reason=finish_reason,
             error=error,
-            cap=self._sampling.cap(len(ids)),
+            cap=turn.sampling.cap(len(ids)),
             prompt_tokens=len(ids),
             output_tokens=len(output),
             extends_parent=before is not None and np.array_equal(ids[: len(before)], before),

@@ -11,19 +11,21 @@ import pyarrow as pa
 
 from tracemill import scratch
 from tracemill.dataset import journal
-from tracemill.dataset.conversation import Request, Rules, advance
+from tracemill.dataset.conversation import Request, Rules, advance, advance_all
 from tracemill.dataset.journal import unfinished
-from tracemill.dataset.records import PROMPTS, Generation
+from tracemill.dataset.keys import mode_tag
+from tracemill.dataset.records import PROMPTS, Asked, Generation
 from tracemill.dataset.runs.results import Chunk, Plan
 from tracemill.dataset.state import DatasetState, fingerprints
 from tracemill.dataset.storage import Storage
 from tracemill.dataset.storage.scatter import Scatter
-from tracemill.dataset.storage.tables import prompts_in, read_table, to_parquet, values
+from tracemill.dataset.storage.tables import prompts_in, prompts_of, read_prompts, to_parquet, values
 from tracemill.errors import FatalError
 from tracemill.model import families
 from tracemill.steps.plan.capacity import chunk_size, mendable
 from tracemill.steps.plan.guard import guard_against_loss, guard_against_redoing
 from tracemill.steps.plan.order import Work, before_the_sorted, in_order, may_sort_by_length
+from tracemill.steps.plan.references import check_references
 from tracemill.steps.plan.selection import select
 from tracemill.steps.run import Run
 
@@ -38,7 +40,7 @@ def plan(run: Run) -> Plan:
         return stored
     journal.drain_spool(run.storage)
     files = journal.compact(run.storage)
-    index = journal.Index(run.storage, files, run.checker())
+    index = run.index(files)
     unfinished.tidy(run.storage, index.lookup, index.retired)
     # Its own folder, so that a rival attempt at this step can't mix its files with ours.
     folder = run.folder.key(f"plan-{uuid.uuid4().hex[:8]}")
@@ -47,11 +49,15 @@ def plan(run: Run) -> Plan:
         raise FatalError("No prompt is left after filters and de-duplication. Check the recipe's sources.")
 
     to_mend = mendable(run.storage, run.recipe, run.settings.model, run.servers, index)
-    work, fresh, mended = _missing_work(run.storage, run.rules(to_mend), list(counts), selection, index)
+    rules = run.rules(to_mend)
+    check_references(run.storage, run.recipe.sources, selection)
+    index.judgements.settle(lambda: advance_all(prompts_of(run.storage, selection), index.lookup, rules))
+    work, fresh, mended = _missing_work(run.storage, rules, selection, index)
     by_source = Counter({name: source.selected for name, source in counts.items()})
     state, staged, settings = DatasetState(run.storage), run.staged(), run.settings
     notes = state.notes()
     inputs = {"the discarded sessions": sorted(index.retired), **{f"source {s.source}": s.parts for s in staged}}
+    inputs |= {f"the own settings of source {source.label}": [mode_tag(source)] for source in run.recipe.sources}
     now = fingerprints(settings.model, run.recipe.sampling.seed, settings.epoch, inputs)
     if not settings.trial:
         guard_against_loss(run.recipe, settings.scheduled, state.published_selection(), by_source)
@@ -91,26 +97,27 @@ def _warn_of_unparsed_calls(run: Run) -> None:
 
 
 def _missing_work(
-    storage: Storage, rules: Rules, labels: list[str], selection: list[str], index: journal.Index
+    storage: Storage, rules: dict[str, Rules], selection: list[str], index: journal.Index
 ) -> tuple[Work, Counter[str], bool]:
     """The unfinished prompts, how many of each source's have no reply that counts, and if a wrong prompt is why."""
     fresh, start, mended = Counter[str](), 0, False
     journals: dict[tuple[str, ...], int] = {(): 0}
     files: set[str] = set()
-    parts, sources = [], {label: number for number, label in enumerate(labels)}
+    parts, sources = [], {label: number for number, label in enumerate(rules)}
 
-    def lookup(key: str) -> Sequence[Generation]:
-        records = index.lookup(key)
+    def lookup(key: str, asked: Asked) -> Sequence[Generation]:
+        records = index.lookup(key, asked)
         files.update([record.file for record in records])
         return records
 
     for key in selection:
-        table, found = read_table(storage, key), []
+        table, found = read_prompts(storage, key), []
         for row, prompt in enumerate(prompts_in(table)):
             files.clear()
             index.wrong_prompts = 0
-            if Request in [type(advance(prompt, sample, lookup, rules)) for sample in range(rules.sampling.samples)]:
-                first_key, turns = int(rules.key(prompt, 0, None, 0, 0)[:16], 16), len(prompt.script.follow_ups) + 1
+            own = rules[prompt.source]
+            if Request in [type(advance(prompt, sample, lookup, own)) for sample in range(own.sampling.samples)]:
+                first_key, turns = int(own.key(prompt, 0, None, 0, 0)[:16], 16), len(prompt.script.follow_ups) + 1
                 needs = journals.setdefault(tuple(sorted(files)), len(journals))
                 found.append((row, first_key, sources[prompt.source], turns, needs))
                 fresh[prompt.source] += not files or index.wrong_prompts > 0
@@ -155,7 +162,7 @@ def _write_chunks(
     with scratch.folder() as buckets_folder:
         scatter = Scatter(buckets_folder, PROMPTS)
         for key in selection if len(order) else ():
-            table = read_table(storage, key)
+            table = read_prompts(storage, key)
             here = slice(*np.searchsorted(work.place, [start, start + len(table)]))
             buckets = np.searchsorted(edges, ranks[here], side="right") - 1
             scatter.add(table.take(work.place[here] - start), buckets, ranks[here])

@@ -7,12 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tracemill.dataset.keys import mode_tag
 from tracemill.dataset.records import seeded_order
 from tracemill.dataset.runs.results import InputCounts, Staged
 from tracemill.dataset.runs.settings import Settings
 from tracemill.dataset.storage import Storage
 from tracemill.dataset.storage.tables import read_table, to_parquet
 from tracemill.recipe import Recipe
+from tracemill.steps.plan.near import near_identities
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +23,8 @@ def select(
     storage: Storage, recipe: Recipe, settings: Settings, sources: list[Staged], replies: pa.Table, folder: str
 ) -> tuple[dict[str, InputCounts], list[str]]:
     """Write the selected prompts below `folder`. `replies` has the source and conversation of all that is paid for."""
-    column = "loose" if recipe.dedupe == "normalized" else "exact"
+    column = "exact" if recipe.dedupe == "exact" else "loose"
+    alike = near_identities(storage, sources) if recipe.dedupe == "near" else {}
     taken = np.empty(0, np.uint64)
     counts, files = {}, []
     for source, staged in zip(recipe.sources, sources, strict=True):
@@ -30,6 +33,8 @@ def select(
             np.concatenate([np.empty(0, np.uint64), *(table[name].to_numpy() for table in hashes)])
             for name in ("exact", column)
         )
+        # The same prompt in another mode gives other replies, so it is no duplicate.
+        identity = alike.get(source.label, identity) ^ np.uint64(int(mode_tag(source)[:16] or "0", 16))
         # What has been paid for goes first, so that new rows in a source never push it out.
         unpaid = ~np.isin(exact, replies.filter(pc.equal(replies["source"], source.label))["conversation"].to_numpy())
         order = np.lexsort(
@@ -40,7 +45,7 @@ def select(
             why = (
                 "it has no more"
                 if staged.reading.whole
-                else "earlier sources have the others that were read. Put it before them"
+                else "the others that were read are duplicates. Put it before the earlier sources, or raise its limit"
             )
             log.warning(
                 "%s: the limit of %s is not met. It gives %s prompts: %s.",

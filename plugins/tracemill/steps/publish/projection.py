@@ -11,7 +11,7 @@ def project(run: RunFolder, validation: Validation, manifest: Manifest) -> Proje
     for name, counts in run.plan().sources.items():
         seen, prompts = validation.sources[name], counts.selected + counts.filtered_by.get("trial", 0)
         scale = prompts / max(1, counts.selected - seen.pending)
-        truncated = seen.truncated / max(1, seen.published + seen.quarantined)
+        truncated = seen.truncated / max(1, seen.rows)
         sources[name] = SourceProjection(prompts, round(seen.generated_tokens * scale), truncated)
     tokens = sum(source.tokens for source in sources.values())
     prompts = sum(source.prompts for source in sources.values())

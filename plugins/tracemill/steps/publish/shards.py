@@ -1,6 +1,6 @@
 """The chosen records as Parquet shards: shuffled, of bounded size, and built in bounded memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -9,23 +9,20 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tracemill.dataset import journal
 from tracemill.dataset.journal.checker import read_reply
 from tracemill.dataset.records import DATA, QUARANTINE, REJECTED, Trace, seeded_order
-from tracemill.dataset.runs.results import Staged, Validation
+from tracemill.dataset.runs.results import Staged
 from tracemill.dataset.storage import Storage
 from tracemill.dataset.storage.scatter import Scatter, groups
-from tracemill.dataset.storage.tables import hashes, id_lists, read_table, to_parquet, values, write_parquet
+from tracemill.dataset.storage.tables import hashes, id_lists, read_table, to_parquet, values, write_shard
+from tracemill.dataset.versions.manifest import QUARANTINED
 from tracemill.model.chat import Chat
 from tracemill.model.messages import openai_message
-from tracemill.recipe import Recipe
+from tracemill.steps.publish.layout import Layout
 
-_BYTES_PER_TOKEN = 13  # in memory: an id, its mask, and its text in two columns
-_ROW_GROUP = 500
 _BUCKETS = 4  # in a shard, since sorting one takes three times its size
-_STEMS = {"train": "data/train", "validation": "data/validation", None: "quarantine/part"}
 
 
 @dataclass(frozen=True)
@@ -34,44 +31,38 @@ class Shard:
     number: int
     rows: pa.Table
     parquet: bytes | Path  # a file lasts until the next shard is made
-    split: str | None = None
 
     @property
     def path(self) -> str:
         return f"{self.stem}-{self.number:05d}.parquet"
 
 
-def row_shards(storage: Storage, chat: Chat, recipe: Recipe, validation: Validation, scratch: Path) -> Iterator[Shard]:
-    verdicts, output = read_table(storage, validation.verdicts).combine_chunks(), recipe.output
-    limit = int(output.shard_mb * 2**20)
-    kept = pc.list_value_length(verdicts["reasons"]).to_numpy() == 0
-    # By the conversation's id alone, so that it stays together, and on its side in every version.
-    held_out = seeded_order(hashes(verdicts["conversation_id"]), "split") / 2**64 < output.validation_share
-    members_of = {"train": kept & ~held_out, "validation": kept & held_out, None: ~kept}
-
-    ranks = np.argsort(np.argsort(seeded_order(hashes(verdicts["id"]), recipe.sampling.seed)))
-    sizes = (verdicts["prompt_tokens"].to_numpy() + verdicts["output_tokens"].to_numpy() + 20) * _BYTES_PER_TOKEN
-    buckets, splits = np.zeros(len(verdicts), np.int64), list[str | None]()
-    for split, members in members_of.items():
-        rows = np.flatnonzero(members)[np.argsort(ranks[members])]
-        shards, parts = np.divmod(np.cumsum(sizes[rows], dtype=np.int64) * _BUCKETS // limit, _BUCKETS)
+def new_shards(
+    storage: Storage, chat: Callable[[], Chat], verdicts: pa.Table, layout: Layout, seed: int, limit: int, scratch: Path
+) -> Iterator[Shard]:
+    """Of the rows that the layout has no shard for."""
+    ranks = np.argsort(np.argsort(seeded_order(hashes(verdicts["id"]), seed)))
+    buckets, stems = np.zeros(len(verdicts), np.int64), list[str]()
+    for stem, members in layout.fresh.items():
+        rows = members[np.argsort(ranks[members])]
+        shards, parts = np.divmod(np.cumsum(layout.sizes[rows]) * _BUCKETS // limit, _BUCKETS)
         used, numbers = np.unique(shards, return_inverse=True)
-        buckets[rows] = (len(splits) + numbers) * _BUCKETS + parts
+        buckets[rows] = (len(stems) + numbers) * _BUCKETS + parts
         # Quarantine gets a file even when empty, so that a reader's glob finds one.
-        splits += [split] * max(len(used), split is None)
+        stems += [stem] * max(len(used), stem == QUARANTINED and not layout.first_number(stem))
 
-    scatter = Scatter(scratch, QUARANTINE)
+    scatter, fresh = Scatter(scratch, QUARANTINE), np.concatenate(list(layout.fresh.values()))
     files = verdicts["file"].combine_chunks().dictionary_encode()
-    for number, rows in groups(files.indices.to_numpy()):
-        traces = journal.read_traces(storage, files.dictionary[number].as_py())
-        scatter.add(_build(chat, verdicts.take(rows), traces), buckets[rows], ranks[rows])
+    for number, among in groups(files.indices.to_numpy()[fresh]):
+        traces, rows = journal.read_traces(storage, files.dictionary[number].as_py()), fresh[among]
+        scatter.add(_build(chat(), verdicts.take(rows), traces), buckets[rows], ranks[rows])
     del verdicts
 
-    numbering, file = {split: count() for split in members_of}, scratch / "shard.parquet"
-    for number, split in enumerate(splits):
+    numbering, file = {stem: count(layout.first_number(stem)) for stem in stems}, scratch / "shard.parquet"
+    for number, stem in enumerate(stems):
         table = pa.concat_tables(scatter.take(number * _BUCKETS + part) for part in range(_BUCKETS))
-        for part in _within(limit, table.select(DATA.names) if split else table, file):
-            yield Shard(_STEMS[split], next(numbering[split]), part, file, split)
+        for part in _within(limit, table if stem == QUARANTINED else table.select(DATA.names), file):
+            yield Shard(stem, next(numbering[stem]), part, file)
         del table, part  # before the next is loaded
 
 
@@ -84,7 +75,7 @@ def rejected_shards(storage: Storage, sources: list[Staged]) -> Iterator[Shard]:
 
 def _within(limit: int, table: pa.Table, path: Path) -> Iterator[pa.Table]:
     """The table, halved until each part is within the limit or holds one row. `path` holds the part just yielded."""
-    write_parquet(table, path, _ROW_GROUP)
+    write_shard(table, path)
     if path.stat().st_size <= limit or len(table) <= 1:
         yield table
     else:
@@ -95,13 +86,13 @@ def _within(limit: int, table: pa.Table, path: Path) -> Iterator[pa.Table]:
 def _build(chat: Chat, verdicts: pa.Table, traces: dict[str, Trace]) -> pa.Table:
     ids, masks = [], []
     texts: dict[str, list[Any]] = {name: [] for name in ("reasoning", "content", "messages", "tools", "error")}
-    for record, spans in zip(values(verdicts["record"]), values(verdicts["spans"]), strict=True):
+    for source, record, spans in zip(*(values(verdicts[name]) for name in ("source", "record", "spans")), strict=True):
         trace = _as_chosen(traces[record], spans[-1] - spans[-2])
         ids.append(np.concatenate([trace.prompt_ids, trace.output_ids]))
         masks.append(np.zeros(len(ids[-1]), np.int8))
         for start, end in zip(spans[::2], spans[1::2], strict=True):
             masks[-1][start:end] = 1
-        reading = read_reply(chat, trace)
+        reading = read_reply(chat.of(source), trace)
         reply = reading.message()
         said = (*reading.asked, reply) if len(trace.output_ids) else reading.asked
         texts["reasoning"].append(reply.reasoning_content or "")

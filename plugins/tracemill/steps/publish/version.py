@@ -1,11 +1,9 @@
 """Write a version's files, and its manifest last."""
 
 import logging
-from collections import Counter
 from importlib.metadata import version as installed_version
 
 import msgspec
-import numpy as np
 
 from tracemill import scratch
 from tracemill.dataset.pages import render_report
@@ -13,14 +11,26 @@ from tracemill.dataset.runs.results import Validation
 from tracemill.dataset.sessions import read_session
 from tracemill.dataset.state import DatasetState
 from tracemill.dataset.storage import documents
+from tracemill.dataset.storage.tables import hashes, read_table
 from tracemill.dataset.versions import vocabulary
-from tracemill.dataset.versions.exports import EXPORTS
-from tracemill.dataset.versions.manifest import Counts, Coverage, Manifest, SourceSummary, Uses, uses_key
+from tracemill.dataset.versions.card import render_card
+from tracemill.dataset.versions.manifest import (
+    Counts,
+    Coverage,
+    Manifest,
+    SourceSummary,
+    Uses,
+    file_order,
+    rows_by_split,
+    uses_key,
+)
+from tracemill.dataset.versions.reader import read_version
+from tracemill.dataset.versions.writer import VersionWriter
 from tracemill.errors import FatalError
+from tracemill.model.digest import digest
 from tracemill.recipe.fields import without_secrets
-from tracemill.steps.publish.card import render_card
-from tracemill.steps.publish.folder import VersionWriter
-from tracemill.steps.publish.shards import rejected_shards, row_shards
+from tracemill.steps.publish.layout import Layout, lay_out
+from tracemill.steps.publish.shards import new_shards, rejected_shards
 from tracemill.steps.run import Run
 
 log = logging.getLogger(__name__)
@@ -29,40 +39,49 @@ _STALE_COVERAGE = 0.01
 
 
 def write_version(run: Run, validation: Validation, name: str) -> Manifest:
-    folder, exports = (
-        VersionWriter(run.storage, run.version_folder(name)),
-        {name: EXPORTS[name] for name in run.recipe.output.exports},
-    )
-    counts = np.zeros(run.settings.model.vocab_size, np.int64)
-    splits: Counter[str] = Counter()
+    storage, output, trial = run.storage, run.recipe.output, bool(run.settings.trial)
+    verdicts, limit = read_table(storage, validation.verdicts).combine_chunks(), int(output.shard_mb * 2**20)
+    if "held_out" not in verdicts.column_names:
+        raise FatalError("An earlier release has validated this run. Clear `validate` too, or start a new run.")
+    base = read_version(storage, validation.previous.version) if validation.previous and not trial else None
+    layout = lay_out(verdicts, limit, {label: checker.fingerprint for label, checker in run.checkers.items()}, base)
+    _clear_another_layout(run, name, layout)
     with scratch.folder() as temporary:
-        for shard in row_shards(run.storage, run.chat, run.recipe, validation, temporary):
+        own = output.model_copy(update={"share_files": False}) if trial else output
+        folder = VersionWriter(storage, run.version_folder(name), base, own, run.settings.model.vocab_size, temporary)
+        # These first. A link keeps its file's age, and `prune` takes a folder of old files for an abandoned one.
+        for shard in rejected_shards(storage, run.staged()):
             folder.add(shard.path, shard.parquet, len(shard.rows))
-            if shard.split == "train":
-                counts += vocabulary.count_generated(shard.rows, len(counts))
-            if shard.split:
-                splits[shard.split] += len(shard.rows)
-                for trainer, export in exports.items():
-                    export.append(temporary / "exports" / trainer, shard.split, shard.rows)
+        for file in layout.kept:
+            folder.keep_shard(file)
+        shards = new_shards(storage, lambda: run.chat, verdicts, layout, run.recipe.sampling.seed, limit, temporary)
+        del verdicts
+        for shard in shards:
+            folder.add_shard(shard.path, shard.rows, shard.parquet, layout.content(hashes(shard.rows["id"])))
             del shard  # before the next is built
-        if not splits["train"]:
+        splits = rows_by_split(folder.files)
+        if "train" not in splits:
             raise FatalError("Every row fell into the validation split. Lower output.validation_share.")
-        draft, coverage = _draft_vocabulary(run, counts, name)
-        for trainer, export in exports.items():
-            export.close(temporary / "exports" / trainer, draft)
-        for path in sorted(path for path in temporary.glob("exports/**/*") if path.is_file()):
-            folder.add(str(path.relative_to(temporary)), path)
-    for shard in rejected_shards(run.storage, run.staged()):
-        folder.add(shard.path, shard.parquet, len(shard.rows))
+        draft, coverage = _draft_vocabulary(run, folder.counts, name)
+        folder.close_exports(draft)
 
-    manifest = _describe(run, validation, name, dict(splits), coverage)
+    manifest = _describe(run, validation, name, splits, coverage)
     folder.add(vocabulary.FILE, documents.encode(draft))
-    folder.add("README.md", render_card(manifest, run.recipe, run.version_folder(name)).encode())
+    card = render_card(msgspec.structs.replace(manifest, files=folder.files), run.recipe.uri, run.version_folder(name))
+    folder.add("README.md", card.encode())
     folder.add("report.html", render_report(run.folder, run.settings, version=name).encode())
     if not run.settings.trial:
         documents.write(run.storage, uses_key(name), Uses(validation.journals))
-    manifest = msgspec.structs.replace(manifest, files=folder.files)
+    manifest = msgspec.structs.replace(manifest, files=sorted(folder.files, key=file_order))
     return documents.write_once(run.storage, f"{run.version_folder(name)}/manifest.json", manifest)
+
+
+def _clear_another_layout(run: Run, name: str, layout: Layout) -> None:
+    """An earlier attempt's files stand, unless it built on other shards and so gave the same paths other rows."""
+    key, ours = run.folder.key(f"layout-{name}"), digest([file.sha256 for file in layout.kept]).encode()
+    if not run.storage.create(key, ours) and run.storage.get(key) != ours:
+        run.storage.delete(run.storage.list(run.version_folder(name)))
+        run.storage.put(key, ours)
 
 
 def _draft_vocabulary(
@@ -93,7 +112,13 @@ def _describe(run: Run, validation: Validation, name: str, splits: dict[str, int
         started=run.settings.started,
         epoch=run.settings.epoch,
         tracemill=installed_version("tracemill"),
-        counts=Counts(**plan.totals, published=total.published, quarantined=total.quarantined, pending=total.pending),
+        counts=Counts(
+            **plan.totals,
+            published=total.published,
+            quarantined=total.quarantined,
+            pending=total.pending,
+            low_score=total.low_score,
+        ),
         splits=splits,
         statistics=total,
         replay=validation.replay,

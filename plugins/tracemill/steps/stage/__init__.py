@@ -2,9 +2,11 @@
 
 import logging
 
+from tracemill.dataset.forgetting.tombstones import read_forgotten
 from tracemill.dataset.runs.results import Staged
 from tracemill.dataset.state import DatasetState
 from tracemill.dataset.storage import Storage, documents
+from tracemill.errors import UsageError
 from tracemill.model.digest import digest
 from tracemill.sources.locate import locate
 from tracemill.steps.run import Run
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 # Raise this when the same file would stage differently, so that sources are read again.
 _REVISION = 2
 _CHOSEN_BY_PLAN = {"limit", "shuffle", "seed", "top_up", "up_to"}
+_USED_LATER = {"sampling", "template_kwargs", "grade", "keep_replies"}
 _LOGGED_CHARS = 300
 
 
@@ -25,21 +28,23 @@ def stage(run: Run, label: str) -> Staged:
     pinned = f"staged/{label}.json"
     if staged := run.folder.read(pinned, Staged):
         return staged
-    recipe, model = run.recipe, run.settings.model
+    recipe, model, sampling = run.recipe, run.settings.model.of(label), run.recipe.samplings[label]
     source = next(source for source in recipe.sources if source.label == label)
+    if label in (forgotten := read_forgotten(run.storage)).sources:
+        raise UsageError(f"The source {label} has been forgotten with `tracemill forget`. Take it out of the recipe.")
     located = locate(source, run.connections, run.hub_token)
     excluded = [(each, locate(each, run.connections, run.hub_token, benchmark=True)) for each in recipe.exclude]
-    unread = {*_CHOSEN_BY_PLAN, "path", "connection"}
+    unread = {*_CHOSEN_BY_PLAN, *_USED_LATER, "path", "connection"}
     fingerprint = digest(
         _REVISION,
         [each.model_dump(exclude=unread, exclude_defaults=True) for each in (source, *recipe.exclude)],
         [located.revision, *(place.revision for _, place in excluded)],
         recipe.exclude_ngram,
         [model.parts["tokenizer"], model.template, model.template_kwargs, model.family, model.markers, model.switch],
-        recipe.sampling.max_total_tokens
-        and (recipe.sampling.max_total_tokens, min(256, recipe.sampling.max_new_tokens)),
+        sampling.max_total_tokens and (sampling.max_total_tokens, min(256, sampling.max_new_tokens)),
+        *[forgotten.name] * bool(forgotten.conversations),
     )
-    extent = extent_of(source, run.settings.limits, DatasetState(run.storage).notes())
+    extent = extent_of(source, run.settings.limits, DatasetState(run.storage).notes(), recipe.dedupe == "near")
     folder = f"work/staged/{label}/{fingerprint}"
     part = f"part-{digest(extent, source.shuffle and source.seed)}"
     staged = (extent and _stored(run.storage, folder, part)) or _stored(run.storage, folder, "staged")
@@ -47,7 +52,9 @@ def stage(run: Run, label: str) -> Staged:
     if staged is None:
         scripts = (script for each, place in excluded for script in benchmark_scripts(each, place))
         benchmarks = Benchmarks(scripts, recipe.exclude_ngram)
-        staged = Stager(run.storage, run.chat, recipe.sampling, source, located, benchmarks, folder).stage(extent)
+        staged = Stager(
+            run.storage, run.chat.of(label), sampling, source, located, benchmarks, forgotten, folder
+        ).stage(extent)
         name = "staged" if staged.reading.whole and not staged.sampled else part
         staged = documents.write_once(run.storage, f"{folder}/{name}.json", staged)
     _report(staged, cached)

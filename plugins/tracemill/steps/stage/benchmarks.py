@@ -2,11 +2,11 @@
 
 import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from tracemill.dataset.records import Script
+from tracemill.model.words import normalized
 
 Words = tuple[str, ...]
 
@@ -15,10 +15,6 @@ _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff
 _SHORTEST_CONTAINED = 6  # words; a shorter benchmark item matches only a whole turn
 _MANY_SHARE, _MANY_LEAST, _MANY_MOST = 0.02, 3, 20  # items
 _MOST_SHARED = 0.25  # of a run's words
-
-
-def normalized(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 class Benchmarks:

@@ -7,7 +7,7 @@ from tracemill.model.chat import Chat
 from tracemill.model.history import History, TurnOutline, outline_of
 from tracemill.model.messages import Message
 from tracemill.model.template import Unrenderable
-from tracemill.recipe.schema import Sampling
+from tracemill.recipe.sampling import Sampling
 from tracemill.sources.rows import BadRow
 
 _TOKENS_AROUND_A_MESSAGE = 32

@@ -8,21 +8,24 @@ from collections import Counter
 
 import msgspec
 
+from tracemill.dataset.forgetting.tombstones import Forgotten
 from tracemill.dataset.keys import conversation_id
 from tracemill.dataset.records import PROMPTS, REJECTED, Script
 from tracemill.dataset.runs.results import Example, SourceReading, Staged
 from tracemill.dataset.storage import Storage
-from tracemill.errors import FatalError
+from tracemill.errors import FatalError, suggestion
 from tracemill.model.chat import Chat
 from tracemill.model.digest import digest
+from tracemill.model.words import normalized
 from tracemill.recipe import Source
-from tracemill.recipe.schema import Sampling
+from tracemill.recipe.sampling import Sampling
+from tracemill.sources.carried import carried
 from tracemill.sources.cells import at_path
 from tracemill.sources.columns import Columns
 from tracemill.sources.locate import Located
 from tracemill.sources.rows import MAX_ROW_CHARS, TOO_LARGE, BadRow, NotAPrompt, Row, column_name
 from tracemill.sources.script import answered
-from tracemill.steps.stage.benchmarks import Benchmarks, normalized
+from tracemill.steps.stage.benchmarks import Benchmarks
 from tracemill.steps.stage.extent import LEAST_ROWS, Extent, paid_for
 from tracemill.steps.stage.parts import Parts
 from tracemill.steps.stage.prompt_check import PromptCheck
@@ -44,9 +47,10 @@ class Stager:
         source: Source,
         located: Located,
         benchmarks: Benchmarks,
+        forgotten: Forgotten,
         folder: str,
     ) -> None:
-        self._storage, self._chat = storage, chat
+        self._storage, self._chat, self._forgotten = storage, chat, forgotten
         self._source, self._located, self._benchmarks = source, located, benchmarks
         self._rows, self._columns, self._prompt_check = (
             Rows(source, located),
@@ -59,7 +63,7 @@ class Stager:
         self._shapes, self._filtered, self._matches = Counter[str](), Counter[str](), Counter[str]()
         self._examples: dict[str, Example] = {}
         self._problems = _Problems()
-        self._unseen = {column_name(column) for column in (*source.where, *filter(None, [source.id_column]))}
+        self._unseen = {column_name(column) for column in source.named_columns}
         self._read = self._with_tools = 0
 
     def stage(self, extent: Extent | None) -> Staged:
@@ -120,7 +124,9 @@ class Stager:
         try:
             found, script = self._rows.script(row)
             source_id = self._rows.shapes.row_id(row.values) or str(number)
-            text = _encoded(script, source_id)
+            text, extras = _encoded(script, source_id), carried(self._source, row.values)
+            if self._forgotten.covers(id_ := conversation_id(script), ((m.role, m.content) for m in script.said)):
+                raise NotAPrompt("forgotten")
             if (match := self._benchmarks.match(script)) is not None:
                 self._matches[match[:200]] += 1
                 raise NotAPrompt("exclude")
@@ -133,7 +139,6 @@ class Stager:
             self._rejected.add((self._source.label, file, row.position, reason), len(reason))
             self._problems.note(f"{file}, row {row.position}", reason)
             return None
-        id_ = conversation_id(script)
         loose = digest([(m.role, normalized(m.content), m.tool_calls) for m in script.said], script.tools)
         hashes = int(id_[:16], 16), int(loose[:16], 16)
         self._columns.weigh(row.values, found, hashes[0], f"{file}, row {row.position}")
@@ -142,8 +147,8 @@ class Stager:
         self._with_tools += bool(script.tools)
         if found.shape not in self._examples:
             self._examples[found.shape] = self._example(script, source_id)
-        hint = answered(found.messages, self._source)
-        self._prompts.add((id_, self._source.label, source_id, *hashes, hint, text), len(text))
+        hint, size = answered(found.messages, self._source), sum(len(each or "") for each in (text, *extras))
+        self._prompts.add((id_, self._source.label, source_id, *hashes, hint, text, *extras), size)
         return hashes
 
     def _example(self, script: Script, source_id: str) -> Example:
@@ -160,11 +165,12 @@ class Stager:
         label, read, rejected = self._source.label, self._read, self._rejected.rows
         if not read:
             raise FatalError(f"Source {label} is empty. Check its path.")
-        if rejected > self._prompts.rows + self._filtered["exclude"]:
+        if rejected > self._prompts.rows + self._filtered["exclude"] + self._filtered["forgotten"]:
             raise FatalError(f"Source {label}: {rejected:,} of {read:,} rows are bad.\n{self._problems}")
         if self._unseen:
             raise FatalError(
-                f"Source {label}: `where` or `id_column` names the column {min(self._unseen)}, which no row has."
+                f"Source {label}: `where`, `id_column`, `keep_columns` or `reference_column` names the column "
+                f"{min(self._unseen)}, which no row has. {suggestion(min(self._unseen), self._columns.uses)}"
             )
         if not self._prompts.rows:
             matched = "".join(f"\n  {count:,} share: {words}" for words, count in self._matches.most_common(3))

@@ -8,35 +8,47 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tracemill.dataset import journal
 from tracemill.dataset.runs.closing import closed
 from tracemill.dataset.runs.results import Previous, Validation
 from tracemill.dataset.state import DatasetState
 from tracemill.dataset.storage.tables import hashes, to_parquet, values
 from tracemill.dataset.versions.reader import latest_version
 from tracemill.errors import FatalError
+from tracemill.model.digest import digest
+from tracemill.model.spec import ModelSpec
 from tracemill.steps.run import Run
 from tracemill.steps.validate.choice import choose
 from tracemill.steps.validate.gates import failed_gates
 from tracemill.steps.validate.samples import choose_samples
 from tracemill.steps.validate.spending import length_bias
+from tracemill.steps.validate.split import drawn, held_out
 from tracemill.steps.validate.statistics import count_rows, lengths
 
 log = logging.getLogger(__name__)
 
+_EXPECTED_ROWS = 10
+
 
 def validate(run: Run) -> Validation:
     plan = run.folder.plan()
-    choice = choose(run.storage, plan.selection, run.rules(plan.mendable), run.checker())
+    journal.drain_spool(run.storage)
+    choice = choose(
+        run.storage, plan.selection, run.rules(plan.mendable), run.index(journal.compact(run.storage)), run.recipe
+    )
     conversations, replay = choice.conversations, choice.replay
+    version, share = latest_version(run.storage), run.recipe.output.validation_share
     verdicts = choice.verdicts.take(np.argsort(hashes(choice.verdicts["id"]), kind="stable"))
+    verdicts = verdicts.append_column("held_out", pa.array(held_out(verdicts, share, version))).drop_columns("question")
     choice = replace(choice, verdicts=verdicts)  # so that only one copy is held
-    chosen = _digest(verdicts)
+    chosen = _digest(verdicts, share, run.settings.model)
     key = run.folder.key(f"verdicts-{chosen}.parquet")
     run.storage.put(key, to_parquet(verdicts))
     total, by_source = count_rows(verdicts, {s.label: conversations[s.label] for s in run.recipe.sources})
-    latest = version.manifest if (version := latest_version(run.storage)) else None
+    latest = version.manifest if version else None
+    scores = {name: counted.scores for name, counted in conversations.items()}
     failures = failed_gates(
-        run.recipe.validation, run.settings.model, closed(run.folder), total, by_source, replay, latest
+        run.recipe.validation, run.settings.model, closed(run.folder), total, by_source, replay, latest, scores
     )
     warnings = list[str]()
     if run.settings.trial and total.published and not total.pending:  # its few rows prove little either way
@@ -66,6 +78,8 @@ def validate(run: Run) -> Validation:
             "The ids are exact, and the rows stay. Set validate.checks.prompt_incomplete to quarantine or keep.",
             f"{count:,}",
         )
+    if share and total.published * share >= _EXPECTED_ROWS and not pc.any(verdicts["held_out"]).as_py():
+        log.warning("No row is in the validation split: most prompts open with the same question, and stay together.")
     run.folder.write("validation.json", validation)
     DatasetState(run.storage).note(
         run.settings,
@@ -78,8 +92,8 @@ def validate(run: Run) -> Validation:
     return validation
 
 
-def _digest(verdicts: pa.Table) -> str:
-    """Of all that shows in the published rows."""
+def _digest(verdicts: pa.Table, share: float, model: ModelSpec) -> str:
+    """Of all that shows in the published rows. What format 1's first release lacked counts only where it is set."""
     # A request that fails in every run gets a new record each time, which is no change worth a version.
     record = pc.if_else(pc.equal(verdicts["finish_reason"], "failed"), "", verdicts["record"])
     lines = pc.binary_join_element_wise(
@@ -90,4 +104,16 @@ def _digest(verdicts: pa.Table) -> str:
         pc.binary_join(verdicts["reasons"], ","),
         "\x1f",
     )
-    return hashlib.sha256("\n".join(values(lines)).encode()).hexdigest()[:32]
+    result = hashlib.sha256("\n".join(values(lines)).encode())
+    moved = verdicts["held_out"].to_numpy() != drawn(hashes(verdicts["conversation_id"]), share) if share else None
+    later = {
+        name: verdicts[name] for name in ("metadata", "reference", "score") if verdicts[name].null_count < len(verdicts)
+    }
+    for name, column in later.items():
+        result.update(digest(name, values(column)).encode())
+    for name, flags in (("low_score", verdicts["low_score"].to_numpy()), ("moved", moved)):
+        if flags is not None and flags.any():
+            result.update(name.encode() + flags.tobytes())
+    if wrappers := {label: mode.wrapper for label, mode in model.modes.items() if mode.wrapper != model.wrapper}:
+        result.update(digest(wrappers).encode())
+    return result.hexdigest()[:32]

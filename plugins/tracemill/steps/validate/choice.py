@@ -9,15 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.dataset import journal
-from tracemill.dataset.conversation import Finished, Request, Rules, advance, rows_of
+from tracemill.dataset.conversation import Finished, Request, Rules, advance, advance_all
 from tracemill.dataset.journal import unfinished
-from tracemill.dataset.journal.checker import Checker
-from tracemill.dataset.records import VERDICTS, Generation, Verdict
-from tracemill.dataset.runs.results import ReplaySummary, Spending
+from tracemill.dataset.records import VERDICTS, Asked, Generation, Verdict
+from tracemill.dataset.runs.results import ReplaySummary, Scores, Spending
 from tracemill.dataset.sessions import LEAST_TOLERANCE, read_session
 from tracemill.dataset.storage import Storage
-from tracemill.dataset.storage.tables import prompts_in, read_table, to_table
+from tracemill.dataset.storage.tables import prompts_of, to_table
+from tracemill.recipe import Recipe
+from tracemill.steps.validate.rows import Rows, left_out
 from tracemill.steps.validate.spending import Ledger
+from tracemill.steps.validate.split import question_of
 from tracemill.steps.validate.statistics import ConversationCounts
 
 
@@ -32,9 +34,11 @@ class Choice:
     begun: int  # pending replies that have some of their tokens
 
 
-def choose(storage: Storage, selection: list[str], rules: Rules, checker: Checker) -> Choice:
-    journal.drain_spool(storage)
-    index, ledger = journal.Index(storage, journal.compact(storage), checker), Ledger(rules)
+def choose(
+    storage: Storage, selection: list[str], rules: dict[str, Rules], index: journal.Index, recipe: Recipe
+) -> Choice:
+    index.judgements.settle(lambda: advance_all(prompts_of(storage, selection), index.lookup, rules))
+    ledger, all_rows, is_split = Ledger(), Rows(), recipe.output.validation_share > 0
     drafts = unfinished.tidy(storage, index.lookup, index.retired)
     replays = {result.record: result for result in journal.read_replays(storage)}
     tables, sessions, files = [], set[str](), set[str]()
@@ -43,8 +47,8 @@ def choose(storage: Storage, selection: list[str], rules: Rules, checker: Checke
     seen: list[Generation] = []
     discarded, begun = dict[str, int](), dict[str, int]()
 
-    def lookup(key: str) -> Sequence[Generation]:
-        records = index.lookup(key)
+    def lookup(key: str, asked: Asked) -> Sequence[Generation]:
+        records = index.lookup(key, asked)
         seen.extend(records)
         if key in index.discarded_tokens:
             discarded[key] = index.discarded_tokens[key]
@@ -56,25 +60,29 @@ def choose(storage: Storage, selection: list[str], rules: Rules, checker: Checke
 
     for key in selection:
         rows: list[Verdict] = []
-        for prompt in prompts_in(read_table(storage, key)):
-            counted = conversations[prompt.source]
-            steps = [advance(prompt, sample, lookup, rules) for sample in range(rules.sampling.samples)]
+        for prompt in prompts_of(storage, [key]):
+            counted, own = conversations[prompt.source], rules[prompt.source]
+            steps = [advance(prompt, sample, lookup, own) for sample in range(own.sampling.samples)]
             finished = [step for step in steps if isinstance(step, Finished)]
             if len(finished) < len(steps):
                 counted.pending += 1
                 begun |= {s.key: drafts[s.key] for s in steps if isinstance(s, Request) and s.key in drafts}
-                ledger.note(seen, None)
+                ledger.note(seen, None, own)
             else:
+                low, before = left_out(finished, own.keep), len(rows)
+                question = question_of(prompt.script) if is_split else 0
                 for sample, step in enumerate(finished):
-                    rows += rows_of(prompt, sample, step, rules)
+                    new, shared = all_rows.of(prompt, sample, step, own, sample in low, question)
+                    rows += new
                     for record in step.records:
                         sessions.update((record.session, *record.earlier_sessions))
-                    counted.endings[step.ending] += 1
-                    counted.resampled += step.resampled
-                ledger.note(seen, [record for step in finished for record in step.records])
+                    _count(counted, step, shared)
+                counted.shared_prompts += len(rows) == before
+                unwanted = {record.id for sample in low for record in finished[sample].records}
+                ledger.note(seen, [record for step in finished for record in step.records], own, unwanted)
             seen.clear()
         tables.append(to_table(rows, VERDICTS))
-    replay = _replay_summary(proven, rules.validation.replay.tolerance)
+    replay = _replay_summary(proven, recipe.validation.replay.tolerance)
     preflight = sum(session.preflight_tokens for id_ in sessions if (session := read_session(storage, id_)))
     made = index.replies.select(["id", "output_tokens"]).filter(
         pc.is_in(index.replies["session"], pa.array(sessions, pa.string()))
@@ -83,6 +91,14 @@ def choose(storage: Storage, selection: list[str], rules: Rules, checker: Checke
     return Choice(
         pa.concat_tables(tables), conversations, replay, sorted(sessions), sorted(files), spending, len(begun)
     )
+
+
+def _count(counted: ConversationCounts, step: Finished, shared_turns: int) -> None:
+    counted.endings[step.ending] += 1
+    counted.resampled += step.resampled
+    counted.shared_turns += shared_turns
+    if step.graded and (score := step.graded.score) is not None:
+        counted.scores[step.graded.session] += Scores(1, score, score**2)
 
 
 def _replay_summary(sessions: dict[journal.Replayed, str], given: float | None) -> ReplaySummary:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from tracemill.dataset.runs.results import OutputCounts, ReplaySummary
+from tracemill.dataset.runs.results import OutputCounts, ReplaySummary, Scores
 from tracemill.dataset.versions.manifest import Manifest
 from tracemill.model.spec import ModelSpec
 from tracemill.recipe.schema import Drift, Validate
 
 _ENOUGH_TO_COMPARE = 100  # rows; fewer differ by chance
+_ENOUGH_SCORES, _DEVIATIONS = 20, 3
 
 
 def failed_gates(
@@ -18,13 +19,15 @@ def failed_gates(
     sources: dict[str, OutputCounts],
     replay: ReplaySummary,
     previous: Manifest | None,
+    scores: dict[str, dict[str, Scores]],
 ) -> list[str]:
+    """`scores`: by source, then by server session."""
     if total.pending and not closed_because:
         return [
             f"{total.pending:,} selected prompts have no finished generation. Clear the failed chunks, or start "
             "a new run; either generates only what is missing."
         ]
-    if total.pending and not total.published + total.quarantined:
+    if total.pending and not total.rows:
         return [
             f"No prompt was finished before the run ended: {closed_because}. "
             "Run again, which goes on with the replies that were begun."
@@ -47,13 +50,17 @@ def failed_gates(
     # Where reasoning was not captured before and is now, every figure is meant to move.
     if gates.drift and previous and (previous.model["markers"] or not model.markers):
         failures += _drifts(gates.drift, previous, total, sources)
+    if gates.drift and previous:
+        failures += _falls(gates.drift.accuracy, previous, scores)
+    if not total.published and total.low_score and not failures:
+        failures.append("keep_replies leaves out every sound row. Check the grader and reference_column.")
     if not total.published and not failures:
         failures.append(f"Every row is quarantined ({_faults(total)}), so there is nothing to publish.")
     return failures
 
 
 def _shares(gates: Validate, counts: OutputCounts, what: str) -> Iterator[str]:
-    rows = counts.published + counts.quarantined
+    rows = counts.rows
     if rows and counts.faulty / rows > gates.max_quarantined:
         yield (
             f"{counts.faulty:,} of {rows:,} {what} ({counts.faulty / rows:.0%}) are quarantined, over "
@@ -92,6 +99,27 @@ def _drifts(limits: Drift, previous: Manifest, total: OutputCounts, sources: dic
                     f"to {now:{style}}. If you expect that, raise validate.drift.{name}, or set validate.drift: false "
                     "for one run."
                 )
+
+
+def _falls(limit: float, previous: Manifest, scores: dict[str, dict[str, Scores]]) -> Iterator[str]:
+    """The new replies alone are judged, since one night's would hardly move the whole.
+
+    They are held against the older ones under today's grader, or if those are gone, against the version's figure.
+    """
+    known = {session.id for session in previous.servers}
+    for source in (source for source in previous.sources if source.name in scores):
+        by_session = scores[source.name]
+        sessions = sorted(by_session.keys() - known)
+        new = sum((by_session[session] for session in sessions), Scores())
+        old = sum(by_session.values(), Scores()) - new
+        old = old if old.count >= _ENOUGH_SCORES else source.output.scores
+        by_chance = _DEVIATIONS * (old.uncertainty + new.uncertainty) ** 0.5
+        if min(old.count, new.count) >= _ENOUGH_SCORES and old.mean - new.mean > max(limit, by_chance):
+            yield (
+                f"The accuracy of source {source.name} fell from {old} in version {previous.version} to {new} in its "
+                f"{new.count:,} new replies. If the server was at fault, discard the sessions {', '.join(sessions)}. "
+                "If the new prompts are harder, raise validate.drift.accuracy."
+            )
 
 
 def _faults(counts: OutputCounts) -> str:

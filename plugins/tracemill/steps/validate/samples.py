@@ -23,6 +23,6 @@ def choose_samples(storage: Storage, chat: Callable[[], Chat], verdicts: pa.Tabl
     for file in files.sort_by([("failing_sum", "descending"), ("file", "ascending")])["file"].to_pylist()[:_FILES]:
         traces = journal.read_traces(storage, file)
         for row in msgspec.convert(verdicts.filter(pc.equal(verdicts["file"], file)).to_pylist(), list[Verdict]):
-            if quota.take(row.source, row.reasons):
-                rows.append(sample_of(chat(), traces[row.record], row.source_id, row.reasons, row.spans))
+            if quota.take(row.source, reasons := ("low_score",) if row.low_score else row.reasons):
+                rows.append(sample_of(chat(), traces[row.record], row.source_id, reasons, row.spans))
     return Samples(sorted(rows, key=lambda row: bool(row.reasons)))

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -11,25 +11,29 @@ from tracemill.dataset.conversation import Rules
 from tracemill.dataset.records import Generation
 from tracemill.dataset.runs.results import OutputCounts, Plan, Spending
 
-_PUBLISHED, _UNUSED, _UNFINISHED = "published", "unused", "unfinished"
+_PUBLISHED, _UNUSED, _UNFINISHED, _LOW = "published", "unused", "unfinished", "low"
 
 
 class Ledger:
     """Conversations that begin alike share a record, so each is noted by its id. In arrays: there may be a million."""
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
+    def __init__(self) -> None:
         self._ids, self._tokens, self._lost, self._uses = array("Q"), array("i"), array("i"), array("H")
         self._use_numbers: dict[str | tuple[str], int] = {_PUBLISHED: 0}
 
-    def note(self, stored: Sequence[Generation], chosen: Sequence[Generation] | None) -> None:
-        """One conversation's records, and those that make its rows. It has none while it is unfinished."""
+    def note(
+        self, stored: Sequence[Generation], chosen: Sequence[Generation] | None, rules: Rules, low: Collection[str] = ()
+    ) -> None:
+        """One conversation's records, and those that make its rows. It has none while it is unfinished.
+
+        `low`: the ids of those that are left out for a score.
+        """
         continued = {record.continues for record in stored if record.output_tokens}
         by_id = {record.id: record for record in chosen or ()}
         for record in stored:
             use: str | tuple[str] = _UNFINISHED if chosen is None else _UNUSED
             if row := by_id.get(record.id):
-                use = (reasons[0],) if (reasons := self._rules.reasons(row.faults)) else _PUBLISHED
+                use = (reasons[0],) if (reasons := rules.reasons(row.faults)) else _LOW if row.id in low else _PUBLISHED
             self._ids.append(int(record.id[:16], 16))
             self._tokens.append(0 if record.id in continued else record.output_tokens)  # the next one has them
             self._lost.append(record.lost_tokens)
@@ -53,12 +57,13 @@ class Ledger:
             lost=int(np.asarray(self._lost)[once].sum()),
             preflight=preflight,
             replay=replay,
+            low_score=tokens[_LOW],
         )
 
 
 def length_bias(plan: Plan, total: OutputCounts, begun: int) -> str | None:
     """`begun`: how many of the pending replies had tokens when the run ended."""
-    rows, sentences = total.published + total.quarantined, []
+    rows, sentences = total.rows, []
     if begun:
         sentences.append(
             f"It leans towards short replies: beside its {rows:,} rows, {begun:,} replies were begun and not finished, "

@@ -6,14 +6,16 @@ from pathlib import Path
 import jinja2
 
 from tracemill.dataset.versions.exports import EXPORTS
-from tracemill.dataset.versions.manifest import Manifest
-from tracemill.recipe import Recipe
+from tracemill.dataset.versions.manifest import Manifest, shared_key
+from tracemill.dataset.versions.trainers import Training
 
 
-def render_card(manifest: Manifest, recipe: Recipe, folder: str) -> str:
+def render_card(manifest: Manifest, root: str, folder: str) -> str:
+    """`root`: the data set's URI."""
     jinja = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     jinja.filters["code"] = lambda text: "`" + " ".join(str(text).split()).replace("`", "'").replace("|", "\\|") + "`"
     jinja.filters["number"] = "{:,}".format
     jinja.filters["quote"] = shlex.quote
     template = jinja.from_string(Path(__file__).with_name("card.md.jinja").read_text())
-    return template.render(m=manifest, recipe=recipe, exports=EXPORTS, uri=f"{recipe.uri}/{folder}")
+    shared = [f"{root}/{shared_key(file)}" for file in manifest.files if file.shared and file.split == "train"]
+    return template.render(m=manifest, exports=EXPORTS, training=Training, uri=f"{root}/{folder}", shared=shared)

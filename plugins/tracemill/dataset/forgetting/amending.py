@@ -1,0 +1,171 @@
+"""Versions never change. One that holds forgotten rows is written again without them, and then withdrawn."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from tracemill import scratch
+from tracemill.dataset.forgetting.tombstones import Forgotten
+from tracemill.dataset.runs.results import OutputCounts, SourceReading
+from tracemill.dataset.storage import Storage, documents
+from tracemill.dataset.storage.tables import values, write_shard
+from tracemill.dataset.versions import vocabulary
+from tracemill.dataset.versions.card import render_card
+from tracemill.dataset.versions.manifest import (
+    LATEST,
+    LOW_SCORE,
+    QUARANTINED,
+    Counts,
+    File,
+    Latest,
+    Manifest,
+    SourceSummary,
+    Uses,
+    Withdrawn,
+    file_order,
+    rows_by_split,
+    uses_key,
+    withdrawn_key,
+)
+from tracemill.dataset.versions.reader import Version, all_versions
+from tracemill.dataset.versions.writer import VersionWriter
+from tracemill.model.digest import digest
+from tracemill.recipe.schema import Output
+
+_COLUMNS = ["id", "conversation_id", "source", "source_id", "output_tokens", "reasoning_tokens"]
+_REPORT = (
+    b'<!doctype html><meta charset="utf-8"><p>The report showed sample rows, so it went when rows were taken down.\n'
+)
+
+
+@dataclass(frozen=True)
+class Amendment:
+    version: Version
+    rows: dict[File, list[dict[str, Any]]]  # that are to go, by shard
+    named: set[str]  # the sources whose summaries may quote what is forgotten
+
+    @property
+    def leaves_rows_to_train_on(self) -> bool:
+        gone = sum(len(rows) for file, rows in self.rows.items() if file.split == "train")
+        return gone < self.version.manifest.splits["train"]
+
+
+def amendment_of(version: Version, forgotten: Forgotten) -> Amendment | None:
+    rows, origins = {}, set(forgotten.origins)
+    for file in (file for file in version.manifest.files if file.holds_replies):
+        with version.parquet(file) as shard:
+            every = shard.read(_COLUMNS, use_threads=False).to_pylist()
+        if gone := [row for row in every if row["conversation_id"] in forgotten.conversations]:
+            rows[file] = gone
+        # A forgotten row's number may be another row's here. If it is its own, the source is named for that.
+        origins -= {digest(row["source"], row["source_id"]) for row in every}
+    named = {row["source"] for gone in rows.values() for row in gone}
+    for source in version.manifest.sources:
+        shown = {digest(source.name, example.source_id) for example in source.reading.examples.values()}
+        if shown & origins or (source.name in forgotten.sources and (shown or source.input.rejected)):
+            named.add(source.name)
+    return Amendment(version, rows, named) if named else None
+
+
+def amend(storage: Storage, amendment: Amendment, forgotten: Forgotten) -> str | None:
+    """Returns the new version's name. Each step can be repeated, and the old version goes last."""
+    old, name = amendment.version.name, None
+    if amendment.leaves_rows_to_train_on:
+        name = f"{old.rpartition('-')[0]}-{digest(old, forgotten.name)[:12]}"
+        if uses := documents.read(storage, uses_key(old), Uses):
+            documents.write(storage, uses_key(name), uses)
+        with scratch.folder() as temporary:
+            _write(storage, amendment, forgotten, name, temporary)
+    if (latest := documents.read(storage, LATEST, Latest)) and latest.version == old:
+        if heir := name or next((each.name for each in reversed(all_versions(storage)) if each.name != old), None):
+            documents.write(storage, LATEST, Latest(heir))
+        else:
+            storage.delete([LATEST])
+    published = [row["id"] for file, rows in amendment.rows.items() if file.split for row in rows]
+    documents.write(storage, withdrawn_key(old), Withdrawn(name, published))
+    storage.delete([f"versions/{old}/manifest.json"])
+    storage.delete([*storage.list(f"versions/{old}"), uses_key(old)])
+    return name
+
+
+def _write(storage: Storage, amendment: Amendment, forgotten: Forgotten, name: str, temporary: Path) -> None:
+    version, old = amendment.version, amendment.version.manifest
+    output, shard = Output.model_validate(old.recipe["output"]), temporary / "shard.parquet"
+    folder = VersionWriter(storage, f"versions/{name}", version, output, old.model["vocab_size"], temporary)
+    for file in old.files:
+        if file.path.startswith("rejected/"):
+            write_shard(table := _without(version.table(file), "source", forgotten.sources), shard)
+            folder.add(file.path, shard, len(table))
+        elif file in amendment.rows:
+            write_shard(table := _without(version.table(file), "conversation_id", forgotten.conversations), shard)
+            if len(table) or file.stem == QUARANTINED:
+                folder.add_shard(file.path, table, shard, None)
+        elif file.holds_replies:
+            folder.keep_shard(file)
+    folder.close_exports(draft := version.draft_vocabulary())
+    folder.add(vocabulary.FILE, documents.encode(draft))
+    folder.add("report.html", _REPORT)
+    manifest = replace(
+        _recounted(amendment, forgotten), version=name, splits=rows_by_split(folder.files), files=folder.files
+    )
+    folder.add("README.md", render_card(manifest, storage.uri, f"versions/{name}").encode())
+    documents.write_once(
+        storage, f"versions/{name}/manifest.json", replace(manifest, files=sorted(folder.files, key=file_order))
+    )
+
+
+def _without(table: pa.Table, column: str, unwanted: set[str]) -> pa.Table:
+    return table.filter(pa.array([value not in unwanted for value in values(table[column])], pa.bool_()))
+
+
+def _recounted(amendment: Amendment, forgotten: Forgotten) -> Manifest:
+    """Rows and their tokens. The other statistics stay those of the run."""
+    old, gone = amendment.version.manifest, defaultdict(list)
+    for file, rows in amendment.rows.items():
+        for row in rows:
+            gone[row["source"]].append((file, row))
+    sources = [
+        _summary(source, gone[source.name], source.name in forgotten.sources)
+        if source.name in amendment.named
+        else source
+        for source in old.sources
+    ]
+    total = _less(old.statistics, [each for rows in gone.values() for each in rows])
+    inputs = {
+        name: sum(getattr(s.input, name) for s in sources)
+        for name in ("read", "selected", "duplicate", "filtered", "rejected")
+    }
+    counts = Counts(
+        **inputs,
+        published=total.published,
+        quarantined=total.quarantined,
+        pending=total.pending,
+        low_score=total.low_score,
+    )
+    return replace(old, sources=sources, statistics=total, counts=counts, amends=old.amends or old.version)
+
+
+def _summary(source: SourceSummary, gone: list[tuple[File, dict[str, Any]]], whole: bool) -> SourceSummary:
+    prompts, given = len({row["conversation_id"] for _, row in gone}), source.input
+    rejected = given.rejected * whole
+    reasons = given.filtered_by | {"forgotten": given.filtered_by.get("forgotten", 0) + prompts + rejected}
+    given = replace(given, selected=given.selected - prompts, rejected=given.rejected - rejected)
+    given = replace(given, filtered=given.filtered + prompts + rejected, filtered_by=reasons)
+    reading = SourceReading(source.reading.whole, source.reading.columns)
+    return replace(source, input=given, output=_less(source.output, gone), reading=reading)
+
+
+def _less(counts: OutputCounts, gone: list[tuple[File, dict[str, Any]]]) -> OutputCounts:
+    published = [row for file, row in gone if file.split]
+    return replace(
+        counts,
+        published=counts.published - len(published),
+        quarantined=counts.quarantined - sum(file.stem == QUARANTINED for file, _ in gone),
+        low_score=counts.low_score - sum(file.stem == LOW_SCORE for file, _ in gone),
+        output_tokens=counts.output_tokens - sum(row["output_tokens"] for row in published),
+        reasoning_tokens=counts.reasoning_tokens - sum(row["reasoning_tokens"] for row in published),
+    )

@@ -1,0 +1,42 @@
+"""The columns that travel with a prompt without being part of it: its metadata and its reference."""
+
+from typing import Any
+
+import msgspec
+
+from tracemill.recipe import Source
+from tracemill.sources.cells import at_path, is_empty
+from tracemill.sources.rows import MAX_ROW_CHARS, TOO_LARGE, BadRow, column_name
+
+_JSON = msgspec.json.Encoder(enc_hook=str, decimal_format="number")
+
+
+def carried(source: Source, values: dict[str, Any]) -> tuple[str | None, str | None]:
+    """The metadata as JSON, and the reference as text."""
+    if not source.keep_columns and not source.reference_column:
+        return None, None
+    kept = {name: _cell(values, name) for name in source.keep_columns}
+    reference = _cell(values, source.reference_column) if source.reference_column else None
+    try:
+        texts = _JSON.encode(kept).decode() if kept else None, _as_text(reference)
+    except (UnicodeError, TypeError, OverflowError):
+        raise BadRow("a column that is to be kept holds half of a character, or a value that JSON can't") from None
+    if sum(len(text or "") for text in texts) > MAX_ROW_CHARS:
+        raise BadRow(TOO_LARGE)
+    return texts
+
+
+def _cell(values: dict[str, Any], name: str) -> Any:
+    """An empty cell, a NaN and a missing field are one thing, saved in three ways."""
+    value = at_path(values, column_name(name))
+    return None if is_empty(value) and not isinstance(value, list | dict) else value
+
+
+def _as_text(reference: Any) -> str | None:
+    if is_empty(reference):
+        return None
+    if isinstance(reference, str):
+        return reference.encode().decode().strip()
+    # pandas makes floats of whole numbers, in a column that has a gap.
+    whole = isinstance(reference, float) and reference.is_integer()
+    return _JSON.encode(int(reference) if whole else reference).decode().strip('"')

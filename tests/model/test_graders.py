@@ -1,0 +1,63 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tracemill.model import grading
+from tracemill.model.grading import answers
+from tracemill.model.user_functions import Candidate
+from tracemill.recipe import Source
+
+
+def score(grade, content, reference):
+    grader = grading.load_grader(Source(path="x", grade=grade, reference_column="x"))
+    return grader.score(Candidate([], "", content, [], [], [], reference=reference))
+
+
+@pytest.mark.parametrize(
+    ("grade", "content", "reference", "expected"),
+    [
+        ("math", r"So it is $\boxed{\frac{1}{2}}$.", "0.5", 1),
+        ("math", "She makes 9 * 2 = $18 every day.\n\n**Answer: 18**", "9 * 2 = <<9*2=18>>18\n#### 18", 1),
+        ("math", "The answer is 1,250.", "It takes 5 of them.\n#### 1,250", 1),
+        ("math", r"\boxed{x^2+2x+1}", "(x+1)^2", 1),
+        ("math", r"\boxed{3}", r"First $2$, and so $\boxed{3}$, not $4$.", 1),
+        ("math", r"\boxed{2}", r"2\sqrt{3}", 0),
+        ("math", "I don't know.", "3", 0),
+        ("math", "7", "First add them all, and then take away the other 7", None),
+        ("exact", "**Paris**.", "paris", 1),
+        ("exact", "Let me see.\nThe answer is: Paris", '["Lutetia", "Paris"]', 1),
+        ("exact", r"It is \boxed{\text{New York}}", "new  york", 1),
+        ("exact", "Not Paris", "Paris", 0),
+        ("exact", "The answer is -5", "5", 0),
+        ("exact", "The answer is .5", "5", 0),
+        ("choice", "The answer is (B).", "B", 1),
+        ("choice", "A is tempting, but the correct option is **C**.", "(c)", 1),
+        ("choice", "**Answer:** D) Paris", "D. Paris", 1),
+        ("choice", r"\boxed{\text{A}}", "A", 1),
+        ("choice", "B. Because it is.", "B", 1),
+        ("choice", "The answer is A because it fits.", "A", 1),
+        ("choice", "The answer is A good question.", "A", 0),
+        ("choice", "The answer is A or B.", "A", 0),
+        ("choice", "The answer is Berlin.", "B", 0),
+        ("choice", "A. One\nB. Two", "B", 0),
+        ("choice", "The answer is A. No, wait: the answer is B.", "A", 0),
+        ("choice_from_0", "B", "1", 1),
+        ("choice_from_1", "B", "1", 0),
+        ("choice_from_1", "B", "0", None),
+    ],
+)
+def test_scores(grade, content, reference, expected):
+    assert score(grade, content, reference) == expected
+
+
+def test_an_answer_that_cannot_be_worked_out_in_time_is_wrong_and_holds_up_no_other(monkeypatch):
+    assert score("math", "1", "1") == 1
+    monkeypatch.setattr(grading._MATH, "_seconds", 1)
+    assert score("math", r"\boxed{9^{9^{9^{9}}}}", "3") == 0
+    monkeypatch.undo()
+    assert score("math", "3", "3") == 1
+
+
+@given(st.lists(st.sampled_from([*"AB()*{}$.:\n ", "\\boxed{", "answer is"]) | st.text()).map("".join), st.text())
+def test_any_text_gets_a_score(content, reference):
+    assert answers.exact(content, reference) in (0, 1) and answers.choice(content, "B") in (0, 1)

@@ -1,0 +1,165 @@
+"""Scores, the filters that go by them, and the user's own functions."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.support.project import cli
+from tracemill.errors import FatalError, UsageError
+
+SUMS = {"path": "set.jsonl", "reference_column": "answer", "grade": "exact"}
+
+
+def sums(count, start=0):
+    return [{"question": f"Double {n}", "answer": 2 * n, "level": n % 3} for n in range(start, start + count)]
+
+
+def answering(right):
+    """`right` is given the prompt's number, and how often that has been asked before."""
+    asked = Counter()
+
+    def respond(text):
+        if not (found := re.search(r"Double (\d+)", text)):
+            return None
+        asked[n := int(found[1])] += 1
+        return f"<think>Hm</think>The answer is ${2 * n + (not right(n, asked[n] - 1))}$."
+
+    return respond
+
+
+@pytest.mark.parametrize("grade", ["exact", "math"])
+def test_scores_are_published_and_drop_nothing(project, server, grade):
+    server.b.respond = answering(lambda n, _: n < 3)
+    project.prompts([*sums(10), {"question": "No reference"}]).set(sources=[SUMS | {"grade": grade}])
+    said, rows = cli("run", project.path), sorted(project.rows(), key=lambda row: int(row["source_id"]))
+    assert [row["score"] for row in rows] == [1, 1, 1, *[0] * 7, None] and "1 prompts have nothing in answer" in said
+    version = Path(project.recipe.uri, "versions", project.manifest.version)
+    for text in (said, (version / "README.md").read_text(), (version / "report.html").read_text()):
+        assert "30.0%" in text
+
+
+def test_a_filter_that_passes_few_trips_nothing_and_changes_without_a_server(project, server):
+    server.b.respond = answering(lambda n, _: n % 10 < 3)
+    project.prompts(sums(200)).set(sources=[SUMS | {"keep_replies": "correct"}]).run()
+    counts, spending = project.manifest.counts, project.manifest.spending
+    assert (counts.published, counts.low_score, counts.quarantined) == (60, 140, 0)
+    assert spending.low_score == sum(row["output_tokens"] for row in project.rows("low-score/"))
+    assert "left out for its score, score 0" in cli("show", project.recipe.uri, "--reason", "low_score")
+    server.stop()
+    project.set(sources=[SUMS]).run()
+    assert len(project.rows()) == 200
+    project.set(sources=[SUMS | {"reference_column": "level"}]).run()
+    assert project.manifest.statistics.scores.total == sum(2 * n + (n % 10 >= 3) == n % 3 for n in range(200))
+
+
+def test_lost_reasoning_still_trips_the_breaker_beside_a_filter(project, server):
+    server.b.always = "empty"
+    with pytest.raises(FatalError, match=r"circuit breaker.*reasoning_empty"):
+        project.prompts(sums(200)).set(sources=[SUMS | {"keep_replies": "correct"}]).run()
+
+
+def test_the_best_of_several_samples(project, server):
+    server.b.respond = answering(lambda n, before: before >= n)
+    project.prompts(sums(5)).set(sources=[SUMS | {"sampling": {"samples": 4}, "keep_replies": {"best": 2}}]).run()
+    scores = {n: sorted(row["score"] for row in project.rows() if row["source_id"] == str(n + 1)) for n in range(5)}
+    assert scores == {0: [1, 1], 1: [1, 1], 2: [1, 1], 3: [0, 1], 4: [0, 0]}
+
+
+def test_resampling_until_one_is_right_pays_for_nothing_twice_and_keeps_the_accuracy_honest(project, server):
+    server.b.respond = answering(lambda n, before: before >= n)
+    project.prompts(sums(5)).run()
+    project.set(sources=[SUMS | {"keep_replies": {"min_score": 1, "resamples": 3}}]).run()
+    assert len(server.requests) == 1 + 2 + 3 + 4 + 4 and [row["score"] for row in project.rows()] == [1] * 4
+    assert (project.manifest.statistics.scores.mean, project.manifest.counts.low_score) == (0.2, 1)
+    server.stop()
+    assert project.run().kind == "unchanged"
+
+
+def test_a_night_on_a_broken_server_is_held_back_though_it_hardly_moves_the_whole(project, server):
+    server.b.respond = answering(lambda n, _: n % 10 and n < 430)
+    project.prompts(sums(400)).set(sources=[SUMS]).run()
+    project.prompts(sums(430)).run()
+    with pytest.raises(FatalError, match=r"source set fell from 90.0% .* to 0.0% in its 30 new replies") as failure:
+        project.prompts(sums(460)).run()
+    cli("discard", re.search(r"sessions (\w+)", str(failure.value))[1], "--recipe", project.path)
+    server.b.respond = answering(lambda *_: True)
+    assert project.run().kind == "published"
+
+
+GRADER = """
+import json, pathlib, signal
+KEY = json.loads(pathlib.Path(__file__).with_name("key.json").read_text())
+def score(row):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which only a main thread may do
+    print("Grading", row.source_id)
+    return {}
+"""
+
+
+def test_the_users_grader_sees_the_row_and_grades_again_when_what_it_reads_changes(project, server):
+    seen = (
+        "KEY[row.source] + int(row.source_id) * 100 + row.sample * 10 + row.metadata['level'] + int(row.reference) / 10"
+    )
+    (project.folder / "mine.py").write_text(GRADER.format(seen))
+    grade = {"function": "mine.py:score", "depends_on": "key.json"}
+    project.prompts(sums(1, start=2)).set(
+        sources=[SUMS | {"grade": grade, "keep_columns": "level"}], sampling={"samples": 2}
+    )
+    for key in (1000, 2000):
+        (project.folder / "key.json").write_text(json.dumps({"set": key}))
+        project.run()
+        assert sorted(row["score"] for row in project.rows()) == [key + 102.4, key + 112.4]
+        server.stop()
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [("1 / 0", "raised ZeroDivisionError.*row 1 of set"), ("'yes'", "returned 'yes'"), ("exit()", "ended its process")],
+)
+def test_a_grader_that_fails_is_named_and_loses_no_reply(project, server, result, message):
+    (project.folder / "mine.py").write_text(GRADER.format(result))
+    (project.folder / "key.json").write_text("{}")
+    with pytest.raises(FatalError, match=f"The grader of source set {message}"):
+        project.prompts(sums(1)).set(sources=[SUMS | {"grade": "mine.py:score"}]).run()
+    server.stop()
+    project.set(sources=[SUMS]).run()
+    project.assert_matches(server.ledger, 1)
+
+
+def test_a_checks_verdicts_follow_its_files_its_revision_and_the_rows_columns(project, server, monkeypatch):
+    def failing():
+        project.run()
+        return sorted(project.reasons())
+
+    (project.folder / "wrong.txt").write_text("0")
+    (project.folder / "mine.py").write_text(
+        "import os, pathlib\ndef wrong(row):\n"
+        "    return row.reference in (pathlib.Path(__file__).with_name('wrong.txt').read_text(), os.environ.get('BAD'))"
+    )
+    check = {"function": "mine.py:wrong", "depends_on": ["wrong.txt"]}
+    project.prompts(sums(4)).set(sources=[SUMS], validate={"custom": {"wrong": check}, "max_quarantined": 1})
+    assert failing() == ["Double 0"]
+    server.stop()
+    (project.folder / "wrong.txt").write_text("2")
+    assert failing() == ["Double 1"]
+    monkeypatch.setenv("BAD", "4")
+    assert failing() == ["Double 1"]
+    project.set(validate={"custom": {"wrong": {"revision": 1}}})
+    assert failing() == ["Double 1", "Double 2"]
+    project.prompts([row | {"answer": 9} if row["answer"] == 2 else row for row in sums(4)])
+    assert failing() == ["Double 2"]
+    (project.folder / "wrong.txt").unlink()
+    with pytest.raises(UsageError, match=r"wrong\.depends_on: cannot read .*wrong\.txt"):
+        project.run()
+
+
+def test_only_a_conversations_last_turn_is_graded_even_where_it_is_anothers_first(project, server):
+    server.b.respond = lambda text: f"<think>Hm</think>{text.count('Double')}" if "Double" in text else None
+    turns = [{"role": role, "content": "Double"} for role in ("user", "assistant", "user")]
+    project.prompts([{"messages": turns, "answer": 2}, {"messages": turns[:1], "answer": 1}]).set(sources=[SUMS]).run()
+    assert (
+        project.manifest.statistics.scores.count == project.manifest.statistics.scores.total == len(server.ledger) == 2
+    )
