@@ -5,7 +5,7 @@ UV_VERSION := 0.13.15
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: setup demo example test test-slow test-interruptions test-fleet lint bench
+.PHONY: setup demo example test test-slow test-interruptions test-fleet test-drafter lint bench
 
 setup: .venv/.installed
 
@@ -26,6 +26,9 @@ test-interruptions: setup
 
 test-fleet: setup
 	$(BIN)/pytest -m lengthy tests/servers
+
+test-drafter: setup
+	$(BIN)/pytest -m lengthy tests/trainers -s
 
 lint: setup
 	$(BIN)/ruff check .

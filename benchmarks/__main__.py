@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks import between, real, scale, scheduler, slots, waste
+from benchmarks import between, nights, real, scale, scheduler, slots, waste
 from benchmarks.harness import Figure
 from benchmarks.load import build_model
 from tracemill import home
@@ -24,7 +24,8 @@ BENCHMARKS: dict[str, Callable[[Path], Iterator[Figure]]] = {
     "router-ramp-up": between.router_ramp_up,
     "kept-tokens": waste.kept_tokens,
     "many-prompts": scale.many_prompts,
-    "long-replies": scale.long_replies,
+    "long-replies": nights.long_replies,
+    "near-duplicates": scale.near_duplicates,
     "large-source": scale.large_source,
     "parsing": scheduler.parsing,
     "real-sglang": real.real_sglang,

@@ -1,9 +1,12 @@
 """Time and memory at ten times the usual size, against a server that answers at once."""
 
+import json
+import random
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -14,13 +17,15 @@ from benchmarks.harness import TRACEMILL, Figure, Usage, run_client, simulated
 from benchmarks.load import write_prompts, write_recipe
 from tracemill.dataset.versions.reader import open_version
 
-_INSTANT, _MOST_GIGABYTES = 1e9, 1.5
-_GENERATE_ONLY = """
-import sys
+INSTANT, MOST_GIGABYTES = 1e9, 1.5
+_PLAN_ONLY = """
+import sys, time
 from tracemill import recipe
 from tracemill.steps import pipeline
-pipeline.conclude = lambda run: None
-pipeline.run_recipe(recipe.load_recipe(sys.argv[1]))
+run = pipeline.prepare(recipe.load_recipe(sys.argv[1]))
+pipeline.stage(run, "prompts")
+began, plan = time.monotonic(), pipeline.plan(run)
+print(time.monotonic() - began, plan.totals["duplicate"])
 """
 
 
@@ -35,13 +40,13 @@ def many_prompts(model: Path) -> Iterator[Figure]:
     usages = []
     for count in (100_000, 1_000_000):
         prompts = write_prompts(Path(tempfile.mkdtemp(dir=model.parent), "prompts.jsonl"), np.full(count, 20))
-        with simulated(model, 128, _INSTANT) as server:
+        with simulated(model, 128, INSTANT) as server:
             recipe = write_recipe(prompts, model, [server.url])
             usages.append(_run(recipe, count))
     small, large = usages
     ratio = large.seconds / small.seconds
     result = f"{ratio:.1f} times ({large.seconds:.0f} s and {small.seconds:.0f} s), {large.gigabytes:.2f} GB"
-    met = ratio <= 11 and large.gigabytes < _MOST_GIGABYTES
+    met = ratio <= 11 and large.gigabytes < MOST_GIGABYTES
     yield Figure("1,000,000 prompts against 100,000", result, "11 times, 1.5 GB", met)
     night = _run(recipe, count)  # its server is gone
     result = f"{night.seconds:.0f} s, {night.gigabytes:.2f} GB"
@@ -49,15 +54,29 @@ def many_prompts(model: Path) -> Iterator[Figure]:
     shutil.rmtree(recipe.parent)
 
 
-def long_replies(model: Path) -> Iterator[Figure]:
-    folder, count = Path(tempfile.mkdtemp(dir=model.parent)), 88_000
-    prompts = write_prompts(folder / "prompts.jsonl", np.full(count, 4000))
-    with simulated(model, 128, _INSTANT) as server:
-        run_client([sys.executable, "-c", _GENERATE_ONLY, write_recipe(prompts, model, [server.url])], folder)
-    usage = _run(folder / "bench.yaml", count)
-    result = f"{usage.seconds:.0f} s, {usage.gigabytes:.2f} GB"
-    met = usage.seconds < 180 and usage.gigabytes < _MOST_GIGABYTES
-    yield Figure("88,000 replies of 4,000 tokens: plan, validate and publish", result, "180 s, 1.5 GB", met)
+def near_duplicates(model: Path) -> Iterator[Figure]:
+    """One prompt in 20 is a copy with a full stop or a slip. One in five shares an instruction with many others."""
+    folder, count, chance = Path(tempfile.mkdtemp(dir=model.parent)), 1_000_000, random.Random(0)
+    words = ["".join(chance.choices("etaoinshrdlucmfw", k=chance.randint(3, 9))) for _ in range(30_000)]
+    zipf = list(accumulate(1 / rank for rank in range(1, len(words) + 1)))
+    instruction, copies = " ".join(words[:30]), count // 20
+    with (folder / "prompts.jsonl").open("w") as file:
+        for number in range(count - copies):
+            own = " ".join(chance.choices(words, cum_weights=zipf, k=chance.randint(20, 60)))
+            prompt = f"{instruction} {own}" if number % 5 == 4 else f"{own} question"
+            print(json.dumps({"prompt": prompt}), file=file)
+            if number % 5 == 0 and number < 5 * copies:
+                copy = f"{prompt}." if number % 2 else prompt.replace("question", "qeustion")
+                print(json.dumps({"prompt": copy}), file=file)
+    recipe = write_recipe(folder / "prompts.jsonl", model, ["http://127.0.0.1:9"], dedupe="near")
+    usage = run_client([sys.executable, "-c", _PLAN_ONLY, recipe], folder)
+    seconds, found = map(float, (folder / "client.log").read_text().split()[-2:])
+    result = (
+        f"{seconds:.0f} s to plan, {usage.seconds:.0f} s with staging, {usage.gigabytes:.2f} GB; "
+        f"{found:,.0f} removed, for {copies:,} copies"
+    )
+    met = seconds < 180 and usage.gigabytes < 2 and 0.98 * copies <= found <= copies
+    yield Figure("`dedupe: near` on 1,000,000 prompts", result, "180 s, 2 GB", met)
     shutil.rmtree(folder)
 
 

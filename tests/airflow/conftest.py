@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 
 import psutil
@@ -52,9 +53,15 @@ def running_airflow(tmp_path_factory, new_home, model):
         f"dag = build_housekeeping_dag({str(dags / 'kimi-k25')!r})\n"
     )
     shutil.copy(ROOT / "dags/train_drafter.py", dags)
-    # A trainer that only notes how it was called, and whether a server still held the GPUs.
-    (dags / "speculators").write_text(f'#!/bin/sh\necho "$1 $({TRACEMILL} server status)" >> {home}/trained\n')
-    (dags / "speculators").chmod(0o755)
+    # A trainer that only notes how it was called, whether SGLang still held the GPUs, and whether vLLM had begun.
+    served = tmp_path_factory.mktemp("vllm")
+    scripts = {
+        "speculators": f'echo "$1 $({TRACEMILL} server status) $(cat {served}/health)" >> {home}/trained',
+        "vllm": f'cd {served}; echo "$1" > health; exec {sys.executable} -m http.server -b 127.0.0.1',
+    }
+    for name, script in scripts.items():
+        (dags / name).write_text(f"#!/bin/sh\n{script}\n")
+        (dags / name).chmod(0o755)
     env = os.environ | {"TRACEMILL_HOME": str(home), "PATH": f"{dags}:{os.environ['PATH']}"}
     with subprocess.Popen(
         [TRACEMILL, "up", "--dags", dags, "--port", str(port)], env=env, cwd=ROOT, stdout=subprocess.PIPE, text=True

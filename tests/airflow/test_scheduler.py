@@ -10,6 +10,7 @@ import pytest
 from tests.support.airflow import COUNT, DagRun
 from tests.support.project import wait_for
 from tracemill.servers.host.folder import ServerFolder
+from tracemill.servers.host.network import port_is_free
 
 pytestmark = pytest.mark.slow
 
@@ -95,7 +96,8 @@ def test_only_a_new_latest_version_triggers_training_and_housekeeping_tidies_up(
     assert event["extra"]["uri"] == f"{project.recipe.uri}/versions/{project.manifest.version}"
     assert event["extra"]["counts"]["published"] == COUNT
     idle = "No server is running."
-    assert (airflow.home / "trained").read_text() == f"prepare-data {idle}\ntrain {idle}\n"
+    assert (airflow.home / "trained").read_text() == f"prepare-data {idle} serve\ntrain {idle} serve\n"
+    assert port_is_free("127.0.0.1", 8000)
 
     run.clear(task_ids=["publish"], only_failed=False, include_downstream=True)
     run.assert_complete()

@@ -75,10 +75,15 @@ def s3_server(folder):
 
 class Relay:
     def __init__(self, target):
-        self.away, self.hangs, self._target = False, False, target
+        self.away, self.hangs, self._target, self._sent = False, False, target, []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
+
+    @property
+    def sent(self):
+        """Bytes, from the clients to the server."""
+        return sum(self._sent)
 
     def close(self):
         self.hangs = False
@@ -89,16 +94,17 @@ class Relay:
         with suppress(OSError):
             while True:
                 near, far = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._target))
-                for pair in ((near, far), (far, near)):
+                for pair in ((near, far, self._sent), (far, near, [])):
                     pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._copy, args=pair, daemon=True).start()
 
-    def _copy(self, source, sink):
+    def _copy(self, source, sink, sizes):
         with suppress(OSError):
             while (data := source.recv(1 << 16)) and not self.away:
                 while self.hangs:
                     time.sleep(0.05)
                 sink.sendall(data)
+                sizes.append(len(data))
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
         source.close()

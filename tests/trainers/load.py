@@ -8,19 +8,23 @@ import torch
 
 
 def speculators(arguments):
-    from datasets import load_from_disk
     from speculators.train.cli import parse_vocab_mappings
     from speculators.train.config import TrainConfig
+    from speculators.train.data import ArrowDataset
     from speculators.train.vocab_mapping import build_vocab_mappings_from_distribution
 
     config = TrainConfig.resolve(arguments)
     d2t, t2d, size = parse_vocab_mappings(config.draft)
-    counted = torch.load(f"{config.data.data_path}/token_freq.pt")
+    counted = torch.load(f"{config.data.data_path}-train/token_freq.pt")
     own = build_vocab_mappings_from_distribution(counted, size, len(t2d))
     assert torch.equal(own[0], d2t) and torch.equal(own[1], t2d), "speculators counts another vocabulary"
-    rows = load_from_disk(config.data.data_path).with_format(None)
-    assert max(len(row["input_ids"]) for row in rows) <= config.data.total_seq_len
-    return rows, d2t, t2d
+    data = config.data
+    splits = {
+        name: ArrowDataset(data.total_seq_len, data.data_path, train_ratio=data.train_data_ratio, split=split).data
+        for name, split in (("train", "train"), ("validation", "val"))
+    }
+    assert max(len(row["input_ids"]) for rows in splits.values() for row in rows) <= data.total_seq_len
+    return splits, d2t, t2d
 
 
 def specforge(arguments):
@@ -51,9 +55,12 @@ def specforge(arguments):
     assert (saved["d2t"].dtype, saved["t2d"].dtype) == (torch.int64, torch.bool)
     drafter = SimpleNamespace(d2t=torch.zeros_like(saved["d2t"]), t2d=torch.zeros_like(saved["t2d"]))
     Eagle3DraftModel.load_vocab_mapping(drafter, config.model.vocab_mapping_path)
-    return [task["payload"] for task in tasks], drafter.d2t, drafter.t2d
+    return {"train": [task["payload"] for task in tasks]}, drafter.d2t, drafter.t2d
 
 
-rows, d2t, t2d = {"speculators": speculators, "specforge": specforge}[sys.argv[1]](sys.argv[3:])
-pairs = [[list(map(int, row[name])) for name in ("input_ids", "loss_mask")] for row in rows]
+splits, d2t, t2d = {"speculators": speculators, "specforge": specforge}[sys.argv[1]](sys.argv[3:])
+pairs = {
+    split: [[list(map(int, row[name])) for name in ("input_ids", "loss_mask")] for row in rows]
+    for split, rows in splits.items()
+}
 print(json.dumps({"rows": pairs, "d2t": d2t.tolist(), "t2d": t2d.tolist()}))
