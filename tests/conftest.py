@@ -21,6 +21,7 @@ os.environ |= {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONDONTWRITEBYTECODE": "",  # or each of hundreds of commands compiles the package anew
     "HF_MODULES_CACHE": str(Path(__file__).parents[1] / ".tools/model-code"),
 }
 # A job started with `&` ignores SIGINT, and so would the commands that the tests send Ctrl-C to.

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.support.airflow import Airflow, DagRun
+from tests.support.models import with_layers
 from tests.support.project import ROOT, TRACEMILL, Project, cli, wait_for
 from tests.support.scripted import free_port
 from tracemill.servers.host.network import port_is_free
@@ -41,6 +42,7 @@ def running_airflow(tmp_path_factory, new_home, model):
         project = projects[name] = Project(dags / name, model("qwen3"), name)
         project.launch({"gate_file": str(project.folder / "gate")})
         project.set(server={"idle_timeout": 20}, generate={"chunk_size": 4, "retries": 1, "retry_delay": 1})
+    projects["kimi-k25"].set(model={"path": str(with_layers(model("qwen3"), home / "model", 12))})
     (dags / "dags.py").write_text(
         "from tracemill.airflow import build_dags  # Airflow DAGs\n"
         + "".join(f"globals().update(build_dags({str(dags / name)!r}))\n" for name in SCENARIOS if name != "form")

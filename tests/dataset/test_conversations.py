@@ -111,7 +111,7 @@ def test_resume_goes_on_from_the_last_stored_turn(project, server):
 
 def test_conversations_that_begin_alike_share_that_reply(project, server):
     project.prompts([chat("Hi", "", f"Next {n}") for n in range(6)]).set(generate={"chunk_size": 2}).run()
-    assert len(server.ledger) == 7 and len(project.rows()) == 12
+    assert len(server.ledger) == len(project.rows()) == 7 and project.manifest.statistics.shared_turns == 5
 
 
 def test_a_conversation_that_outgrows_max_total_tokens_ends_without_needing_a_server_again(project, server):
@@ -211,10 +211,9 @@ def test_what_a_template_would_drop_or_refuse_is_rejected_before_any_gpu_time(pr
 def test_a_single_turn_and_a_conversation_may_begin_alike(project, server):
     project.prompts(["Hi", chat("Hi", "", "More")]).run()
     rows = project.rows()
-    single, opening = (row for row in rows if row["turn"] == 0)
+    (single,) = (row for row in rows if row["turn"] == 0)
     (later,) = (row for row in rows if row["turn"] == 1)
-    assert len(server.ledger) == 2 and single["input_ids"] == opening["input_ids"]
-    assert single["conversation_id"] != opening["conversation_id"]
+    assert len(server.ledger) == 2 and project.manifest.statistics.shared_turns == 1
     assert [message["content"] for message in later["messages"][:3]] == ["Hi", single["content"], "More"]
 
 

@@ -29,7 +29,8 @@ def running_sglang(smol, new_home, tmp_path_factory):
     home, port = new_home(), free_port()
     env = os.environ | {"TRACEMILL_HOME": str(home), "SGLANG_API_KEY": KEY}
     settings = {
-        "server": {"launch": {"device": "cpu", "port": port}},
+        # An idle SGLang otherwise spins, and takes one of the two cores from the other tests.
+        "server": {"launch": {"device": "cpu", "port": port, "args": {"sleep_on_idle": True}}},
         "sampling": {"max_new_tokens": 16},
         "validate": {"max_truncated": 1, "checks": {"truncated": "keep"}},
     }

@@ -124,6 +124,7 @@ def test_each_failure_is_quarantined_with_its_reason_and_the_counts_add_up(proje
         "published": 30,
         "quarantined": 7,
         "pending": 0,
+        "low_score": 0,
     }
     assert [(row["source"], row["position"]) for row in project.rows("rejected/")] == [("set", 40)]
 

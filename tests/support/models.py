@@ -92,7 +92,7 @@ def stand_in(folder, template, end, ordinary=(), model_type="llama", name="a mod
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in ordinary])
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"model_type": model_type, "vocab_size": tokenizer.get_vocab_size() + 8, "max_position_embeddings": 32768}
-    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 12}))
+    (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": end, "bos_token": "<|bos|>"}))
     (folder / "chat_template.jinja").write_text(template)
     return folder
@@ -128,4 +128,11 @@ def _kimi(folder):
     )
     text_config = {"vocab_size": 163840, "max_position_embeddings": 262144}
     (folder / "config.json").write_text(json.dumps({"model_type": "kimi_k25", "text_config": text_config}))
+    return folder
+
+
+def with_layers(model, folder, layers):
+    """A copy whose config tells its depth. The stand-ins' own configs are part of the released keys."""
+    config = shutil.copytree(model, folder) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_hidden_layers": layers}))
     return folder

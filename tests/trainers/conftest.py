@@ -22,7 +22,7 @@ def trainers(tmp_path):
     install = ["pip", "install", "-q", "--no-deps", "--target", packages, "-r", pins]
     subprocess.run([sys.executable, "-m", "uv", "--no-config", *install, "-p", cpu.python()], check=True)
     env = os.environ | {"PYTHONPATH": f"{packages}:{cpu.ENVIRONMENT['PYTHONPATH']}", "HF_HUB_OFFLINE": "1"}
-    env |= {"HF_DATASETS_CACHE": str(tmp_path / "hf"), "PYTHONDONTWRITEBYTECODE": ""}
+    env |= {"HF_DATASETS_CACHE": str(tmp_path / "hf")}
 
     def run(*arguments):
         result = subprocess.run([cpu.python(), *arguments], env=env, cwd=tmp_path, capture_output=True, text=True)

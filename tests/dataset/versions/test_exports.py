@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.models import with_layers
 from tests.support.project import cli, questions
 from tracemill import pull
 from tracemill.errors import FatalError, UsageError
@@ -154,3 +155,12 @@ def test_specforge_is_told_where_the_embedding_and_the_head_are(project_for, mod
     project.set(output={"exports": ["specforge"]}).run()
     script = pull(project.recipe.uri, tmp_path / "in", "specforge").script
     assert re.findall(r"model\.(?:embedding|lm_head)_key=(\S+)", script) == keys
+
+
+@pytest.mark.parametrize(("drafter", "layers"), [("dflash", [2, 6, 9, 12]), ("mtp", [12])])
+def test_the_drafters_type_sets_the_trainers_and_the_servers_command(project, server, tmp_path, drafter, layers):
+    model = with_layers(server.b.model, tmp_path / "copy" / Path(server.b.model).name, 12)
+    project.set(model={"path": str(model)}).run()
+    said = cli("pull", project.recipe.uri, tmp_path / "in", "--export", "speculators", "--drafter", drafter)
+    assert f"vllm serve {model} " in said and f'"eagle_aux_hidden_state_layer_ids": {layers}' in said
+    assert f"--speculator-type {drafter} " in said and ("--d2t-path" in said) == (drafter != "mtp")

@@ -22,7 +22,7 @@ OUTPUT = {"shard_mb": 0.03, "exports": ["speculators", "specforge"], "validation
 
 
 def bulk(manifest):
-    return {file.sha256: file for file in manifest.files if file.split or file.path.endswith(".jsonl")}
+    return {(file.path, file.sha256): file for file in manifest.files if file.split or file.path.endswith(".jsonl")}
 
 
 def exported(project, folder):
@@ -52,7 +52,7 @@ def test_a_night_stores_only_its_new_rows_and_pruning_harms_no_other_version(
     monkeypatch.setattr(kind, "create", lambda self, key, data: written.append(key) or create(self, key, data))
     project.prompts(questions(202)).run()
     before, after = bulk(first), bulk(project.manifest)
-    new = [file for sha256, file in after.items() if sha256 not in before]
+    new = [file for key, file in after.items() if key not in before]
     assert len(before) > 10 and before.keys() < after.keys() and sum(file.rows or 0 for file in new) == 2
     uploads = [key for key in written if re.search(r"^files/|/data/|/quarantine/|\.jsonl", key)]
     assert len(uploads) == len(new) + 1  # and the empty quarantine
