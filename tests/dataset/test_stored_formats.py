@@ -142,3 +142,23 @@ def test_the_stored_pieces_of_an_unfinished_reply_still_join_up(project):
     stored = unfinished.for_chunk(project.storage, "later", 0, {"conversation"}, set())
     draft = unfinished.Draft("conversation", "key", "", np.array([1, 2, 3], np.int32), stored["key"])
     assert (draft.ids.tolist(), draft.sessions) == ([4, 5, 6, 70000], ["first", "second"])
+
+
+def test_a_curated_set_opens_whole_and_what_it_forgot_stays_out(sample):
+    """It has shared files, scores, rows left out for them, and a withdrawn version."""
+    shutil.copytree(Path(__file__).parents[1] / "data/format-1-curated", sample, dirs_exist_ok=True)
+    recipe = load_recipe(sample / "curated.yaml")  # its server is a closed port
+    assert "4 published" in cli("verify", recipe.uri) and "was withdrawn, and replaced by" in cli(
+        "versions", recipe.uri
+    )
+    assert pull(recipe.uri, sample / "pulled", "sft").rows == 4
+    run_recipe(recipe)
+    version = open_version(recipe.uri)
+    rows = [row for file in version.files("data/") for row in version.table(file).to_pylist()]
+    assert sorted((row["reference"], row["score"], json.loads(row["metadata"])["level"]) for row in rows) == [
+        ("0", 1, 0),
+        ("4", 1, 2),
+        ("6", 1, 0),
+        ("8", 1, 1),
+    ]
+    assert version.manifest.counts.low_score == 1

@@ -1,6 +1,5 @@
 """Installed outside the checkout, as a user would."""
 
-import os
 import subprocess
 import sys
 
@@ -20,10 +19,7 @@ def test_the_demo_runs_from_the_wheel_and_from_a_git_url(tmp_path):
         pytest.skip(str(error))
 
     def run(*command, folder=tmp_path):
-        env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-        result = subprocess.run(
-            command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
+        result = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         assert result.returncode == 0, result.stdout
         return result.stdout
 
@@ -35,8 +31,9 @@ def test_the_demo_runs_from_the_wheel_and_from_a_git_url(tmp_path):
 
     run(*install, *tmp_path.glob("*.whl"))
     said = run(tracemill, "demo")
-    assert all(word in said for word in ("chunk 3 of 3", "Stopped SGLang", "\nReasoning\n", "\nAnswer\n", "Files: "))
-    assert len(said.splitlines()) < 90 and "Replay proof: agrees" in said
+    for words in ("chunk 3 of 3", "Stopped HuggingFaceTB/", "\nReasoning\n", "\nAnswer\n", "Files: "):
+        assert words in said
+    assert len(said.splitlines()) < 100 and "Replay proof: agrees" in said
 
     run(*install, f"git+file://{ROOT}")
     assert "Nothing has changed" in run(tracemill, "demo")

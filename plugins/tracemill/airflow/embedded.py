@@ -27,6 +27,8 @@ def environment(dags: Path) -> dict[str, str]:
     return kept | {
         "TRACEMILL_HOME": str(home.home()),
         "AIRFLOW_HOME": str(home.folder("airflow")),
+        # On a busy machine one part can hold SQLite's lock for longer than the 5 s that the others would wait.
+        "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{home.folder('airflow') / 'airflow.db'}?timeout=60",
         "AIRFLOW__CORE__DAGS_FOLDER": str(dags),
         "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
     }
