@@ -21,7 +21,7 @@ def trainers(tmp_path):
     packages, pins = ROOT / ".tools/trainers", Path(__file__).with_name("requirements.txt")
     install = ["pip", "install", "-q", "--no-deps", "--target", packages, "-r", pins]
     subprocess.run([sys.executable, "-m", "uv", "--no-config", *install, "-p", cpu.python()], check=True)
-    env = os.environ | {"PYTHONPATH": f"{packages}:{cpu.ENVIRONMENT['PYTHONPATH']}", "HF_HUB_OFFLINE": "1"}
+    env = os.environ | {"PYTHONPATH": f"{packages}:{cpu.ENVIRONMENT['PYTHONPATH']}", "HF_DATASETS_OFFLINE": "1"}
     env |= {"HF_DATASETS_CACHE": str(tmp_path / "hf")}
 
     def run(*arguments):

@@ -37,7 +37,7 @@ class OnTheCpu(trainer.Trainer):
 
     def run_training(self):
         assert self.model.target_layer_ids == layers[:-1], "the server would give other layers than the drafter's"
-        self.val_epoch(-1)  # untrained
+        self.val_epoch(0)  # untrained
         super().run_training()
 
     def val_epoch(self, epoch):

@@ -4,6 +4,7 @@ import re
 from array import array
 from collections.abc import Iterator, Sequence
 from difflib import SequenceMatcher
+from functools import lru_cache
 from itertools import islice, pairwise
 
 import numpy as np
@@ -23,12 +24,13 @@ _TEMPLATED, _CROWDED = 8, 50  # prompts that meet in one band
 _MOST_ADDED = 0.1  # of the words
 _MOST_COMPARED = 2000  # words, since comparing is quadratic
 _BATCH = 2000
-_MANNERS = re.compile(r"(?<!\S)(please|kindly|thanks|thank you)(?!\S)")
+_MANNERS = re.compile(r" (?:please|kindly|thanks|thank you)(?= )")
 _DECISIVE = re.compile(
-    r"(?<!\S)(?:\S*(?:[^\w\s'-]|\d)\S*|-\S*|\S+n't|no|not|non\S*|never|without|except|least|most|half|twice|double|"
+    r"\S*(?:[^\w\s'-]|\d)\S*|-\S*|\S+n't|no|not|non\S*|never|without|except|least|most|half|twice|double|"
     r"zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|(?:twen|thir|for|fif|six|seven|eigh|"
-    r"nine)ty|hundred|thousand|million|billion|[不没非无零一二三四五六七八九十百千万])(?!\S)"
+    r"nine)ty|hundred|thousand|million|billion|[不没非无零一二三四五六七八九十百千万]"
 )
+_is_decisive = lru_cache(1 << 16)(_DECISIVE.fullmatch)
 
 
 def near_identities(storage: Storage, sources: Sequence[Staged]) -> dict[str, NDArray[np.uint64]]:
@@ -61,7 +63,7 @@ def near_identities(storage: Storage, sources: Sequence[Staged]) -> dict[str, ND
 
 
 def _text(script: Script) -> str:
-    said = " ".join(f"{words_of(message.content)} <{message.role}>" for message in script.said)
+    said = "".join(f" {words_of(message.content)} <{message.role}>" for message in script.said)
     calls = [message.tool_calls for message in script.opening if message.tool_calls]
     return " ".join(_MANNERS.sub("", said).split()) + (
         f" <{digest(calls, script.tools)}>" if calls or script.tools else ""
@@ -73,8 +75,9 @@ def _sketch(scripts: Iterator[Script]) -> tuple[NDArray[np.uint64], NDArray[np.u
     identity, fixed, signatures = array("Q"), array("Q"), array("I")
     while texts := list(map(_text, islice(scripts, _BATCH))):
         identity.extend(int(digest(text)[:16], 16) for text in texts)
-        fixed.extend(int(digest(_DECISIVE.findall(text))[:16], 16) for text in texts)
-        shingles = [list(map(" ".join, pairwise(["", *text.split()]))) for text in texts]
+        split = [text.split() for text in texts]
+        fixed.extend(int(digest(list(filter(_is_decisive, words)))[:16], 16) for words in split)
+        shingles = [list(map(" ".join, pairwise(["", *words]))) for words in split]
         for signature in RMinHash.digests_from_token_sets(shingles, _BANDS * _BAND, 0):
             signatures.extend(signature)
     return np.asarray(identity), np.asarray(fixed), np.asarray(signatures).reshape(-1, _BANDS * _BAND)
