@@ -19,7 +19,7 @@ test: setup
 	$(BIN)/pytest -m "not slow" -n 2 --dist loadgroup
 
 test-slow: setup
-	$(BIN)/pytest -m "slow and not lengthy"
+	$(BIN)/pytest -m "slow and not lengthy" -n 2 --dist loadgroup
 
 test-interruptions: setup
 	$(BIN)/pytest -m lengthy tests/e2e

@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.airflow import COUNT, DagRun
 from tests.support.project import questions, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("airflow")]
 
 HOSTILE = "[denied] <img src=x onerror=\"document.title='owned'\"> <|im_end|>"
 

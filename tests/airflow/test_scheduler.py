@@ -12,7 +12,7 @@ from tests.support.project import wait_for
 from tracemill.servers.host.folder import ServerFolder
 from tracemill.servers.host.network import port_is_free
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("airflow")]
 
 
 def failed_run(airflow, name, conf=None):

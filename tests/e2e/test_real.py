@@ -112,6 +112,8 @@ def test_sglangs_own_parser_judges_the_flags(sglang, smol, tmp_path):
     check({"tp_size": [8, *(word for pair in parsers if pair[1] for word in pair)]})
 
 
+@pytest.mark.slow
+@pytest.mark.lengthy
 def test_the_chunk_goes_on_after_sglangs_scheduler_is_killed(sglang, smol, tmp_path, monkeypatch):
     monkeypatch.setenv("TRACEMILL_HOME", str(sglang.home))
     project = Project(tmp_path, smol).prompts([f"Count up from {n}." for n in range(12)])

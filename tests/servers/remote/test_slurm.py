@@ -11,7 +11,7 @@ from tracemill.dataset.pages import render_report
 from tracemill.errors import TracemillError, UsageError
 from tracemill.steps.run import current_run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hosts")]
 
 
 def test_a_job_waits_in_the_queue_is_submitted_again_and_is_cancelled_alone(remote, hosts, slurm, monkeypatch):

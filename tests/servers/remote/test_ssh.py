@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -16,7 +17,8 @@ from tracemill.steps.pipeline import conclude
 from tracemill.steps.run import Run
 from tracemill.steps.serve import start_server
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hosts")]
+lengthy = partial(pytest.param, marks=pytest.mark.lengthy)
 
 
 def test_a_run_on_weights_that_only_the_host_has(remote, hosts, model, monkeypatch, own_home, new_home):
@@ -116,7 +118,9 @@ def test_an_airflow_connection_supplies_the_fields(remote, hosts, tmp_path, monk
     hosts.assert_nothing_is_left()
 
 
-@pytest.mark.parametrize("trouble", ["link cut", "agent killed", "supervisor killed", "server killed"])
+@pytest.mark.parametrize(
+    "trouble", ["link cut", "agent killed", lengthy("supervisor killed"), lengthy("server killed")]
+)
 def test_long_replies_go_on_after(remote, hosts, trouble, caplog):
     project = remote(script={"seconds_per_token": 0.01, "always": "long"}).prompts(questions(6))
     project.set(server={"hang_timeout": 4}, generate={"concurrency": 3})
@@ -166,7 +170,7 @@ def test_work_begins_on_the_first_host_and_another_joins(remote, hosts, caplog):
     hosts.assert_nothing_is_left()
 
 
-@pytest.mark.parametrize("victim", ["gpu1", "gpu2"])
+@pytest.mark.parametrize("victim", [lengthy("gpu1"), "gpu2"])
 def test_a_server_on_two_nodes_is_restarted_as_a_whole(remote, hosts, victim):
     for name in ("gpu1", "gpu2"):
         hosts.give_gpus(name, 2)
