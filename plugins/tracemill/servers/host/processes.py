@@ -17,7 +17,7 @@ from pathlib import Path
 from tracemill.errors import Stopped
 
 _PROC = Path("/proc")
-_STATE, _PARENT, _SESSION, _STARTED = 0, 1, 3, 19  # in /proc/PID/stat, after the name
+_STATE, _PARENT, _SESSION, _THREADS, _STARTED = 0, 1, 3, 17, 19  # in /proc/PID/stat, after the name
 _SECRET_FLAG = re.compile(r"(^|[-_])(key|secret|password|token)$", re.I)
 
 
@@ -33,9 +33,14 @@ def _stat(pid: int) -> list[bytes] | None:
     return None
 
 
+def _runs(stat: list[bytes]) -> bool:
+    """A process shows as a zombie once its first thread has ended, while the others still hold its ports and GPUs."""
+    return stat[_STATE] != b"Z" or int(stat[_THREADS]) > 1
+
+
 def _living() -> Iterator[tuple[int, list[bytes]]]:
     for pid in pids():
-        if (stat := _stat(pid)) and stat[_STATE] != b"Z":
+        if (stat := _stat(pid)) and _runs(stat):
             yield pid, stat
 
 
@@ -67,7 +72,7 @@ class Process:
         if not _PROC.exists():  # macOS, which launches no server of its own
             return send(self.pid, 0)
         stat = _stat(self.pid)
-        return stat is not None and stat[_STATE] != b"Z" and Process.of(self.pid) == self
+        return stat is not None and _runs(stat) and Process.of(self.pid) == self
 
     def session(self) -> list[int]:
         """What still runs in the session that this process led, even if the leader has gone."""
