@@ -5,7 +5,7 @@ UV_VERSION := 0.13.15
 UV := .tools/uv/bin/uv
 BIN := .venv/bin
 
-.PHONY: setup demo example test test-slow test-interruptions test-fleet test-drafter lint bench
+.PHONY: setup demo example test test-slow test-interruptions test-fleet test-drafter test-variants lint bench
 
 setup: .venv/.installed
 
@@ -16,7 +16,7 @@ example: setup
 	@$(BIN)/tracemill demo smollm3-gsm8k
 
 test: setup
-	$(BIN)/pytest -m "not slow" -n 2 --dist loadgroup
+	$(BIN)/pytest -m "not slow and not lengthy" -n 2 --dist loadgroup
 
 test-slow: setup
 	$(BIN)/pytest -m "slow and not lengthy" -n 2 --dist loadgroup
@@ -29,6 +29,9 @@ test-fleet: setup
 
 test-drafter: setup
 	$(BIN)/pytest -m lengthy tests/trainers -s
+
+test-variants: setup
+	$(BIN)/pytest -m lengthy --ignore tests/e2e --ignore tests/servers --ignore tests/trainers -n 2 --dist loadgroup
 
 lint: setup
 	$(BIN)/ruff check .

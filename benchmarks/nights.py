@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.harness import Figure, Usage, run_client, simulated
 from benchmarks.load import write_prompts, write_recipe
+from benchmarks.pages import row_browser
 from benchmarks.scale import INSTANT, MOST_GIGABYTES
 from tests.support.s3 import KEY, SECRET, Relay, s3_server
 from tracemill.dataset.storage import open_storage
@@ -71,6 +72,7 @@ def long_replies(model: Path) -> Iterator[Figure]:
                 )
                 measure = f"A night that adds 1%, {'on S3' if uri == bucket else 'in a folder'}"
                 yield Figure(measure, result, "5%, a fifth of the time", share <= 0.05 and second <= first / 5)
+            yield from row_browser(model, folder / "bench.yaml", open_version(f"{bucket}/bench").name)
     shutil.rmtree(folder)
     shutil.rmtree(store)
 

@@ -30,7 +30,7 @@ print(time.perf_counter() - began)
 """
 
 
-def _dags_folder(model: Path) -> Path:
+def dags_folder(model: Path) -> Path:
     dags = Path(tempfile.mkdtemp(dir=model.parent))
     (dags / "recipes").mkdir()
     shutil.copy(ROOT / "dags/tracemill_dags.py", dags)
@@ -38,13 +38,13 @@ def _dags_folder(model: Path) -> Path:
 
 
 def under_scheduler(model: Path) -> Iterator[Figure]:
-    dags = _dags_folder(model)
+    dags = dags_folder(model)
     prompts = write_prompts(dags / "recipes/prompts.jsonl", long_tailed(1000 * _CHUNKS))
     port = free_ports("127.0.0.1", 1)
     with simulated(model, 128, SPEED / 2) as server:  # so that a chunk of the default size takes 15 s
         write_recipe(prompts, model, [server.url])
-        with serving(dags, port) as (password, _):
-            _run_dag(f"http://127.0.0.1:{port}", password)
+        with serving(dags, port) as (passwords, _):
+            _run_dag(f"http://127.0.0.1:{port}", passwords)
         timeline = server.timeline()
     since, until = timeline.ramped_up(), timeline.starts.max()
     busy = timeline.busy(since, until)
@@ -52,10 +52,15 @@ def under_scheduler(model: Path) -> Iterator[Figure]:
     yield Figure("Slots busy under Airflow's scheduler, ramp-up to final drain", result, "98%", busy >= 0.98)
 
 
-def _run_dag(url: str, password: str) -> None:
-    with requests.Session() as http:
-        login = http.post(f"{url}/auth/token", json={"username": "admin", "password": password})
-        http.headers["Authorization"] = f"Bearer {login.json()['access_token']}"
+def logged_in(url: str, passwords: dict[str, str]) -> requests.Session:
+    http = requests.Session()
+    login = http.post(f"{url}/auth/token", json={"username": "admin", "password": passwords["admin"]})
+    http.headers["Authorization"] = f"Bearer {login.json()['access_token']}"
+    return http
+
+
+def _run_dag(url: str, passwords: dict[str, str]) -> None:
+    with logged_in(url, passwords) as http:
         runs, deadline = f"{url}/api/v2/dags/tracemill_bench/dagRuns", time.monotonic() + 1200
         while (state := http.get(f"{runs}/bench").json().get("state")) != "success":
             if state == "failed" or time.monotonic() > deadline:
@@ -66,7 +71,7 @@ def _run_dag(url: str, password: str) -> None:
 
 
 def parsing(model: Path) -> Iterator[Figure]:
-    dags, recipe = _dags_folder(model), (ROOT / "dags/recipes/kimi-k25.yaml").read_text()
+    dags, recipe = dags_folder(model), (ROOT / "dags/recipes/kimi-k25.yaml").read_text()
     for number in range(20):
         (dags / f"recipes/{number}.yaml").write_text(recipe.replace("name: kimi-k25", f"name: set{number}"))
     command = [sys.executable, "-c", _PARSE, str(dags / "tracemill_dags.py")]

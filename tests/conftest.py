@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import uuid
@@ -39,6 +40,12 @@ def pytest_runtest_makereport():
     if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"Nothing may be skipped in CI: {report.longrepr}"
     return report
+
+
+def pytest_runtest_logfinish():
+    """Each run collects garbage, which takes a second if it has to go through all that pytest holds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

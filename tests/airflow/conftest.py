@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import psutil
 import pytest
@@ -18,7 +19,7 @@ from tracemill.servers.host.network import port_is_free
 
 SCENARIOS = (
     *("one_index", "only_failed", "running", "whole", "marked_failed", "worker_killed"),
-    *("kimi-k25", "form", "browser", "interrupted"),
+    *("kimi-k25", "form", "browser", "steered", "then_retry", "then_stop", "broken", "interrupted"),
 )
 NOTIFYING = """
 from airflow.sdk import BaseNotifier
@@ -43,6 +44,10 @@ def running_airflow(tmp_path_factory, new_home, model):
         project.launch({"gate_file": str(project.folder / "gate")})
         project.set(server={"idle_timeout": 20}, generate={"chunk_size": 4, "retries": 1, "retry_delay": 1})
     projects["kimi-k25"].set(model={"path": str(with_layers(model("qwen3"), home / "model", 12))})
+    # Its last slot was about twelve hours ago.
+    projects["steered"].set(schedule=f"0 {(datetime.now(UTC).hour + 12) % 24} * * *", generate={"retry_delay": 600})
+    projects["steered"].set(server={"launch": None, "connection": "keyed", "idle_timeout": 1200, "outage_timeout": 8})
+    projects["broken"].set(samplng={}, **{"<img src=x>": 1}, generate={"chunk_size": 0})
     (dags / "dags.py").write_text(
         "from tracemill.airflow import build_dags  # Airflow DAGs\n"
         + "".join(f"globals().update(build_dags({str(dags / name)!r}))\n" for name in SCENARIOS if name != "form")
@@ -71,6 +76,7 @@ def running_airflow(tmp_path_factory, new_home, model):
         try:
             assert f"http://127.0.0.1:{port}" in up.stdout.readline()
             airflow = Airflow(f"http://127.0.0.1:{port}", up.stdout.readline().split()[-1], home, projects)
+            airflow.viewers_password = up.stdout.readline().split()[-1]
             wait_for(lambda: airflow.call("GET", "dags")["total_entries"] == len(SCENARIOS) + 3, 120)
             parts = psutil.Process(up.pid).children(recursive=True)
             listening = {c.laddr.ip for p in parts if p.is_running() for c in _sockets(p) if c.status == "LISTEN"}

@@ -1,9 +1,14 @@
 """The UI as a user meets it, in real Chromium."""
 
+import json
 import os
 import re
 import shutil
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 import requests
@@ -11,6 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support.airflow import COUNT, DagRun
 from tests.support.project import questions, wait_for
+from tests.support.s3 import KEY, SECRET
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("airflow")]
 
@@ -24,26 +30,44 @@ def page(airflow, tmp_path):
         pytest.skip("Chromium is not on PATH")
     expect.set_options(timeout=90_000)
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program).new_page(viewport={"width": 1500, "height": 1100})
+        browser = playwright.chromium.launch(executable_path=program)
+        page = browser.new_context(viewport={"width": 1500, "height": 1100}).new_page()
         page.set_default_timeout(90_000)
         page.shots = Path(os.environ.get("SCREENSHOTS") or tmp_path)
         yield page
         page.screenshot(path=page.shots / "last.png")
 
 
-def test_trigger_watch_clear_and_publish(airflow, page):
+def log_in(page, airflow, path, user="admin"):
+    page.goto(f"{airflow.url}/{path}")
+    page.locator("input[name=username]").fill(user)
+    page.locator("input[name=password]").fill(airflow.password if user == "admin" else airflow.viewers_password)
+    page.get_by_role("button", name="Sign in").click()
+    page.wait_for_url(f"{airflow.url}/{path}")
+
+
+def press(tab, title):
+    tab.locator("summary", has_text=title).click()
+    tab.get_by_role("button", name="Confirm").filter(visible=True).click()
+
+
+def shoot(page, name):
+    page.screenshot(path=page.shots / f"{name}.png")
+
+
+def test_trigger_watch_retry_and_publish(airflow, page):
     run = DagRun(airflow, "browser", HOSTILE, trigger=False)
-    run.project.prompts([*questions(COUNT - 1), HOSTILE, "[unclosed]"])
+    run.project.prompts([*questions(COUNT - 2), HOSTILE, "[unclosed]"])
     requested = []
     page.on("request", lambda request: requested.append(request.url))
 
-    page.goto(f"{airflow.url}/{run.dag}")
-    page.locator("input[name=username]").fill("admin")
-    page.locator("input[name=password]").fill(airflow.password)
-    page.get_by_role("button", name="Sign in").click()
+    log_in(page, airflow, run.dag)
     page.get_by_test_id("trigger-dag-button").click()
     expect(page.get_by_text("Trial: rows of each source")).to_be_visible()
-    page.screenshot(path=page.shots / "form.png")
+    shoot(page, "form")
+    # The form that is open knows nothing of this edit.
+    run.project.prompts(["Added late"], "late.jsonl").set(sources=[{"path": "browser.jsonl"}, {"path": "late.jsonl"}])
+    run.project.set(budget={"tokens": 99_000}, sampling={"temperature": 0.25})
     page.get_by_role("button", name="Sampling").click()
     page.locator("input[name=element_max_new_tokens]").fill("777")
     page.get_by_test_id("trigger-dag-submit").click()
@@ -52,39 +76,130 @@ def test_trigger_watch_clear_and_publish(airflow, page):
     page.goto(f"{airflow.url}/{run.dag}/runs/{run.id}")
     page.get_by_role("link", name="Traces").click()
     tab = page.frame_locator("iframe")
-    expect(tab.get_by_role("alert").first).to_contain_text(re.compile(r"generate \[\d\]: .* HTTP 401"))
+    expect(tab.get_by_role("alert").first).to_contain_text(re.compile(r"Chunk \d failed: .* HTTP 401"))
     assert run.ends() == "failed"
+    (failed,) = (task for task in run.tasks("generate") if task["state"] == "failed")
+    assert failed["rendered_map_index"].partition(" of")[0] in tab.get_by_role("alert").inner_text().lower()
     expect(tab.locator("#progress")).to_contain_text("3 of 4 chunks done")
     expect(tab.locator("#preflight")).to_contain_text("canaries")
-    page.screenshot(path=page.shots / "failed.png")
+    expect(tab.locator("#overrides p")).to_have_text([re.compile("max_new_tokens: 777, where the recipe has")])
+    shoot(page, "failed")
+    only_an_editor_steers(airflow, page, run)
 
     run.gate.unlink()
-    (failed,) = (task for task in run.tasks("generate") if task["state"] == "failed")
-    page.goto(f"{airflow.url}/{run.dag}/runs/{run.id}/tasks/generate/mapped/{failed['map_index']}")
-    page.get_by_role("button", name="Press shift+c to clear").click()
-    page.get_by_role("button", name="Confirm").click()
-    wait_for(lambda: airflow.call("GET", run.path)["state"] != "failed")
-    page.goto(f"{airflow.url}/{run.dag}/runs/{run.id}/plugin/traces")
+    press(tab, "Retry what failed")
     expect(tab.locator("#top")).to_contain_text("Published version")  # with no reload
     expect(tab.get_by_role("alert")).to_have_count(0)
     run.project.assert_matches(run.project.ledger(), COUNT)
-    assert run.project.manifest.recipe["sampling"]["max_new_tokens"] == 777
+    assert sorted(task["try_number"] for task in run.tasks("generate")) == [1, 1, 1, 2]
+    sampling, budget = (run.project.manifest.recipe[name] for name in ("sampling", "budget"))
+    assert (sampling["max_new_tokens"], sampling["temperature"], budget["tokens"]) == (777, 0.25, 99_000)
 
     expect(tab.locator("#checks")).to_contain_text("reasoning_unclosed")
     expect(tab.locator("details[data-first] .supervised.control").first).to_have_text("<think>")
     tab.get_by_label("Show").select_option("quarantined")
     expect(tab.locator("#samples details:visible")).to_have_count(1)
     tab.get_by_label("Show").select_option("")
-    page.screenshot(path=page.shots / "published.png")
+    shoot(page, "published")
     page.emulate_media(color_scheme="dark")
     page.evaluate("localStorage.setItem('theme', 'dark')")
     page.reload()
     expect(tab.locator("body")).to_have_css("background-color", "rgb(13, 20, 32)")
-    page.screenshot(path=page.shots / "dark.png")
+    shoot(page, "dark")
     assert not [url for url in requested if not url.startswith((airflow.url, "data:", "blob:"))]
 
-    for path in (f"{run.dag_id}/{run.id}", "anything/else"):
+    for path in (f"{run.dag_id}/{run.id}", run.dag_id, "anything/else"):
         assert requests.get(f"{airflow.url}/tracemill/{path}", timeout=30).status_code == 401
+
+
+def only_an_editor_steers(airflow, page, run):
+    url, stop = f"{airflow.url}/tracemill/{run.dag_id}/{quote(run.id)}", {"X-Tracemill-Action": "stop"}
+    with page.context.browser.new_page() as viewer:
+        log_in(viewer, airflow, f"{run.dag}/runs", "viewer")
+        viewer.goto(url)
+        expect(viewer.locator("#actions")).to_have_text(re.compile(r"^\s*Browse the rows\s+Versions\s*$"))
+        assert viewer.request.post(url, headers=stop).status == 403
+    # Another port is another origin, and the browser sends it the editor's cookie all the same.
+    (run.project.folder / "index.html").write_text(f'<form method="post" action="{url}"><button>Go</button></form>')
+    files = partial(SimpleHTTPRequestHandler, directory=run.project.folder)
+    with ThreadingHTTPServer(("127.0.0.1", 0), files) as site, page.context.new_page() as other:
+        threading.Thread(target=site.serve_forever, daemon=True).start()
+        other.goto(f"http://127.0.0.1:{site.server_port}")
+        send = "([url, headers]) => fetch(url, {method: 'POST', credentials: 'include', headers}).catch(String)"
+        assert "Failed to fetch" in other.evaluate(send, [url, stop])
+        other.get_by_role("button").click()
+        expect(other.locator("body")).to_contain_text("Use the buttons in the Traces tab")
+        site.shutdown()
+    assert not [key for key in run.project.storage.list("work/runs") if key.endswith("closed.json")]
+
+
+def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
+    run = DagRun(airflow, "steered", "[gated]", trigger=False)
+    server, project = serve(api_key="open-sesame", gate_file=str(run.gate)), run.project
+    project.prompts([*questions(57), 5, HOSTILE.partition(" ")[2], "[unclosed]", *questions(8, "[gated]")])
+    project.set(output={"uri": s3.uri, "connection": "lake"}, generate={"chunk_size": 34})
+    extra = json.dumps({"endpoint_url": s3.relay.url})
+    airflow.call("POST", "connections", connection_id="lake", conn_type="aws", login=KEY, password=SECRET, extra=extra)
+    airflow.call(
+        "POST", "connections", connection_id="keyed", conn_type="sglang", host=server.url, password="open-sesame"
+    )
+
+    log_in(page, airflow, "connections")
+    page.set_viewport_size({"width": 1100, "height": 1100})
+    line = page.get_by_role("row").filter(has_text="keyed")
+    with page.expect_response("**/connections/test") as tested:
+        line.get_by_role("button", name="Test Connection").click()
+    assert tested.value.json()["status"] is True, tested.value.text()
+    line.get_by_role("button", name="Edit Connection").click()
+    expect(page.get_by_text("API key", exact=True)).to_be_visible()
+
+    airflow.call("POST", f"{run.dag}/dagRuns", dag_run_id=run.id, logical_date=None)
+    page.goto(f"{airflow.url}/{run.dag}/runs/{run.id}/plugin/traces")
+    tab = page.frame_locator("iframe")
+    expect(tab.locator("#top")).to_contain_text(re.compile("This DAG is paused.*This run is queued", re.S))
+    airflow.call("PATCH", run.dag, is_paused=False)
+    expect(tab.locator("#top")).to_contain_text("Rows done 59 of 67")
+    expect(tab.locator("#servers")).to_contain_text("8 in flight")
+    shoot(page, "running")
+    tab.get_by_role("link", name="Browse the rows").click()
+    expect(tab.locator("#rows")).to_contain_text("Rows 1 to 50 of 60")
+    tab.get_by_role("link", name=re.compile("^run ")).click()
+
+    server.stop()
+    expect(tab.locator("#top")).to_contain_text("No server is answering")
+    shoot(page, "outage")
+    expect(tab.locator("#top .alert")).to_have_text([re.compile("Chunks 1, 2 will be tried again: No server has")])
+    press(tab, "Stop and publish")
+    expect(tab.locator("#top")).to_contain_text("Published the partial version")
+    assert run.ends() == "success" and airflow.call("GET", f"{run.dag}/dagRuns")["total_entries"] == 1
+    project.set(output={"connection": None}).assert_matches(server.ledger, 58)
+    shoot(page, "partial")
+
+    page.goto(f"{airflow.url}/{run.dag}")
+    page.get_by_role("link", name="Data set").click()
+    expect(tab.locator("#versions .tag")).to_have_text(["latest", "partial"])
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    tab.get_by_role("button", name="Copy", exact=True).click()
+    assert page.evaluate("navigator.clipboard.readText()").endswith("--export speculators --connection lake")
+    shoot(page, "versions")
+    tab.get_by_role("link", name=project.manifest.version).click()
+    shoot(page, "rows")
+    tab.get_by_role("link", name="Next").first.click()
+    expect(tab.locator("#rows")).to_contain_text(re.compile(r"Rows 51 to 60 of 60.*line 58\s+it is 5", re.S))
+    tab.get_by_label("Search").fill("<IMG src")
+    tab.get_by_role("button", name="Find").click()
+    expect(tab.locator("#rows")).to_contain_text("Rows 1 to 1 of 1")
+    tab.locator("#rows td.title a").click()
+    expect(tab.locator("pre").first).to_contain_text(HOSTILE.partition(" ")[2])
+    expect(tab.locator(".supervised.control").first).to_have_text("<think>")
+    expect(tab.locator("img")).to_have_count(0)
+    shoot(page, "row")
+
+    page.goto(f"{airflow.url}/dags/tracemill_broken/plugin/dataset")
+    errors = tab.get_by_role("alert").inner_text().splitlines()
+    assert len(errors) == 4 and "  samplng: unknown key. Did you mean sampling?" in errors
+    shoot(page, "broken")
+    assert not [path for path in airflow.home.rglob("*.log") if "open-sesame" in path.read_text()]
 
 
 def test_a_versions_report_stands_alone_and_text_stays_text(project, page):

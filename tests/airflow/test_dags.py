@@ -153,3 +153,26 @@ def test_a_cleared_run_takes_a_renewed_signature_but_no_other_address(project):
     assert clear("https://example.org/a.jsonl?signature=new") == "https://example.org/a.jsonl?signature=new"
     with pytest.raises(FatalError, match=r"sources\.0\.path has changed since this run began"):
         clear("https://example.org/b.jsonl?signature=new")
+
+
+SLOTS = """
+import sys, pendulum
+from airflow.timetables.base import DataInterval, TimeRestriction
+from tracemill.airflow import build_dag
+
+dag = build_dag(sys.argv[1])
+for now, last in (("09:00", None), ("09:00", "2026-03-01 02:00"), ("02:03", None), ("02:03", "2026-03-09 02:00")):
+    pendulum.now = lambda *_: pendulum.parse(f"2026-03-09 {now}")
+    sys.modules["airflow.timetables.trigger"].utcnow = pendulum.now
+    info = dag.timetable.next_dagrun_info(
+        last_automated_data_interval=last and DataInterval.exact(pendulum.parse(last)),
+        restriction=TimeRestriction(dag.start_date, None, dag.catchup),
+    )
+    print(f"{info.run_after:%d %H:%M}", end=", ")
+"""
+
+
+def test_a_missed_slot_is_skipped_and_one_that_has_just_come_is_not(project):
+    command = [sys.executable, "-c", SLOTS, project.set(schedule="0 2 * * *").path]
+    result = subprocess.run(command, env=embedded.environment(project.folder), capture_output=True, text=True)
+    assert result.stdout.endswith("10 02:00, 10 02:00, 09 02:00, 10 02:00, "), result.stderr

@@ -68,6 +68,19 @@ def test_a_run_marked_failed_stays_red_and_frees_its_server(airflow):
     run.assert_complete()
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize(("state", "action", "rows"), [("success", "retry", COUNT), ("failed", "stop", COUNT - 1)])
+def test_the_buttons_rescue_a_run_that_was_marked(airflow, state, action, rows):
+    run = DagRun(airflow, f"then_{action}", "[gated]")
+    chunk = run.stuck_chunk()
+    airflow.call("PATCH", run.path, state=state)
+    assert run.ends() == "failed"
+    wait_for(lambda: not psutil.pid_exists(chunk["pid"]), 60)
+    run.gate.unlink()
+    assert airflow.steer(run, action).status_code == 204 and run.ends() == "success"
+    run.project.assert_matches(run.project.ledger(), rows)
+
+
 def test_a_killed_worker_is_retried_and_xcom_holds_only_references(airflow):
     run = DagRun(airflow, "worker_killed", "[gated]")
     os.kill(run.stuck_chunk()["pid"], signal.SIGKILL)

@@ -12,7 +12,7 @@ import msgspec
 import psutil
 import pytest
 
-from tests.support.project import ROOT, Project, cli, last_user_turn, wait_for
+from tests.support.project import ROOT, Project, cli, last_user_turn, lengthy, wait_for
 from tests.support.s3 import KEY, SECRET
 from tracemill.airflow import embedded
 from tracemill.dataset import journal
@@ -112,7 +112,6 @@ def test_sglangs_own_parser_judges_the_flags(sglang, smol, tmp_path):
     check({"tp_size": [8, *(word for pair in parsers if pair[1] for word in pair)]})
 
 
-@pytest.mark.slow
 @pytest.mark.lengthy
 def test_the_chunk_goes_on_after_sglangs_scheduler_is_killed(sglang, smol, tmp_path, monkeypatch):
     monkeypatch.setenv("TRACEMILL_HOME", str(sglang.home))
@@ -132,7 +131,7 @@ def test_the_chunk_goes_on_after_sglangs_scheduler_is_killed(sglang, smol, tmp_p
     assert sglang.key not in server.log.read_text()
 
 
-@pytest.mark.parametrize("damage", ["none", "a dropped opener", "a shifted id"])
+@pytest.mark.parametrize("damage", ["none", "a dropped opener", lengthy("a shifted id")])
 def test_the_replay_proof_on_records_with(sglang, smol, tmp_path, monkeypatch, damage):
     def store_damaged(writer, trace, append=journal.Writer.append):
         prompt, output = trace.prompt_ids, trace.output_ids.copy()

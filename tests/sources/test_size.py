@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.project import cli, last_user_turn, questions
+from tests.support.project import cli, last_user_turn, lengthy, questions
 from tracemill.dataset.state import DATASET
 from tracemill.dataset.storage import open_storage
 from tracemill.sources.locate import SourceFile
@@ -81,7 +81,9 @@ def test_a_data_set_that_was_sampled_from_the_whole_source_keeps_its_selection(p
     assert select_file("p.parquet", content, limit=20, shuffle=True).staged[0].sampled
 
 
-@pytest.mark.parametrize(("shuffle", "ranges"), [(False, True), (True, True), (False, False), (True, False)])
+@pytest.mark.parametrize(
+    ("shuffle", "ranges"), [(False, True), lengthy(True, True), lengthy(False, False), (True, False)]
+)
 def test_a_limit_downloads_a_part_of_a_hub_data_set(project, hub, tmp_path, shuffle, ranges):
     texts = pa.array([os.urandom(60).hex() for _ in range(250_000)])
     sink = io.BytesIO()
@@ -117,7 +119,7 @@ def test_a_prompt_of_15_million_characters_never_reaches_the_tokenizer(project):
     assert len(project.rows()) == 2
 
 
-@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("nested", [lengthy(False), True])
 def test_a_tiny_parquet_file_of_huge_rows(project, nested):
     column = pa.DictionaryArray.from_arrays([0] * 512, ["x" * 15_000_000])
     turns = pa.StructArray.from_arrays([pa.array(["user"] * 512), column], ["role", "content"])
@@ -143,6 +145,7 @@ def test_nested_yaml_aliases(project, cycle):
     assert "over 100,000 values, which is the limit" in capped("check", project.path, status=2)
 
 
+@pytest.mark.lengthy
 def test_a_conversation_of_1000_turns(project):
     row = {"messages": [{"role": role, "content": f"Turn {n}"} for n in range(1000) for role in ("user", "assistant")]}
     project.prompts([row, "One", "Two"])

@@ -25,6 +25,10 @@ class Airflow:
     def tab(self, run):
         return requests.get(f"{self.url}/tracemill/{run.dag_id}/{run.id}", headers=self._headers, timeout=60)
 
+    def steer(self, run, action):
+        headers = self._headers | {"X-Tracemill-Action": action}
+        return requests.post(f"{self.url}/tracemill/{run.dag_id}/{run.id}", headers=headers, timeout=60)
+
 
 class DagRun:
     """Three chunks. One of them holds a prompt that goes wrong, or waits, for as long as the gate file exists."""

@@ -8,6 +8,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tracemill.dataset.storage import open_storage
@@ -22,6 +23,11 @@ from tracemill.steps.stage import stage
 
 ROOT = Path(__file__).parents[2]
 TRACEMILL = str(Path(sys.executable).with_name("tracemill"))
+
+
+def lengthy(*values):
+    """A variant of a test that CI has no time for."""
+    return pytest.param(*values, marks=pytest.mark.lengthy)
 
 
 def wait_for(condition, seconds=30):

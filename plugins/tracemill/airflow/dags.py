@@ -10,15 +10,18 @@ from airflow.sdk import DAG
 
 from tracemill.airflow import operators as ops
 from tracemill.airflow.params import form_params
+from tracemill.airflow.timetable import SkipMissedSlots
 from tracemill.errors import UsageError
 from tracemill.recipe import load_recipe
 from tracemill.recipe.load import read_yaml
 from tracemill.recipe.schema import MOST_PARALLEL_CHUNKS, Generate, Server, is_schedule
 
+BROKEN = "broken recipe"  # a tag
 _GUIDE = """
 A run generates only what storage lacks, so it is always safe to clear a task or to trigger again.
 
-- **Watch** a run in its *Traces* tab. If it fails, the cause is at the top.
+- **Watch** a run in its *Traces* tab, and stop or retry it there. If it fails, the cause is at the top.
+- **Look through** the versions and their rows in the *Data set* tab.
 - **Try first**: give *Trial* a number of rows in the trigger form, for a projection of the full run.
 - **A recipe edit** takes effect in the next run. A cleared run keeps the settings that it began with.
 """
@@ -109,16 +112,19 @@ def _dag(name: str, schedule: str | None, options: dict[str, Any]) -> DAG:
         "max_active_runs": 1,
         "is_paused_upon_creation": schedule is not None,
     }
-    return DAG(f"tracemill_{name}", **defaults | options)
+    dag = DAG(f"tracemill_{name}", **defaults | options)
+    if isinstance(dag.schedule, str) and is_schedule(dag.schedule):
+        dag.timetable = SkipMissedSlots(dag.schedule, timezone=dag.timezone)
+    return dag
 
 
 def _broken(path: Path, name: str, schedule: str | None, error: str, options: dict[str, Any]) -> DAG:
     """The usual tasks and schedule: a run under way has its settings already, and a new one fails visibly."""
     about = {
         "dag_display_name": f"tracemill_{name} (broken recipe)",
-        "description": error[:1000],
+        "description": "The recipe has errors. The Data set tab lists them.",
         "doc_md": _verbatim(error),
-        "tags": ["tracemill", "broken recipe"],
+        "tags": ["tracemill", BROKEN],
     }
     dag = _dag(name, schedule, options | about)
     _add_tasks(dag, path, Generate(), Server(), refusal=error)

@@ -51,11 +51,3 @@ class SGLangHook(BaseHook):
         except TracemillError as error:
             return False, str(error)
         return True, "; ".join(f"{url} serves {', '.join(info.names)}" for url, info in servers.items())
-
-    @classmethod
-    def get_ui_field_behaviour(cls) -> dict[str, Any]:
-        return {
-            "hidden_fields": ["schema", "login", "extra"],
-            "relabeling": {"host": "Server URLs", "password": "API key"},
-            "placeholders": {"host": "http://gpu1:30000, http://gpu2:30000"},
-        }

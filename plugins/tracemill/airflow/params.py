@@ -1,72 +1,70 @@
-"""The trigger form's fields, with the recipe's values as defaults."""
+"""The trigger form's fields. All begin empty, so that a form in an old browser tab can't undo a recipe edit."""
 
 from typing import Any
 
 from airflow.sdk import Param
 
 from tracemill.recipe import Recipe
+from tracemill.recipe.form import FROM_THE_FORM, recipe_values
+
+_AGAIN = "A change generates every reply again."
+_BUDGET = "publish what is finished. 0 lifts the recipe's limit."
 
 
 def form_params(recipe: Recipe) -> dict[str, Param]:
-    labels, sampling, budget = [source.label for source in recipe.sources], recipe.sampling, recipe.budget
+    now = recipe_values(recipe)
 
-    def number(default: float | None, kind: str, title: str, description: str, **limits: Any) -> Param:
-        return Param(default, description, type=[kind, "null"], title=title, **limits)
+    def field(kind: str, title: str, description: str, **schema: Any) -> Param:
+        return Param(None, description, type=[kind, "null"], title=title, **schema)
 
-    usual = "Empty: the model's recommended value. A change generates every reply again."
+    def sources(title: str, description: str, **schema: Any) -> Param:
+        # No enum: every task holds its run's form against today's fields, so renaming a source would fail them.
+        return field("array", title, description, examples=now["sources"], items={"type": "string"}, **schema)
+
+    def override(name: str, kind: str, title: str, description: str, **schema: Any) -> dict[str, Param]:
+        value = "not set" if now[name] is None else f"{now[name]:g}" if kind == "number" else now[name]
+        empty = f"Empty: as in the recipe ({value} when this page was loaded)."
+        return {name: field(kind, title, f"{description} {empty}", **schema)}
+
+    sampling, budget = {"section": "Sampling"}, {"section": "Budget", "minimum": 0}
+    scheduled = " Unpausing this DAG for it also turns its schedule on, from the next slot." * bool(recipe.schedule)
     return {
-        "sources": Param(
-            labels,
-            "The version will hold only these.",
-            type="array",
-            title="Sources",
-            examples=labels,
-            # No enum: every task holds its run's form against today's fields, so renaming a source would fail them.
-            items={"type": "string"},
-            minItems=1,
-        ),
-        "trial_rows": number(
-            None,
+        "trial_rows": field(
             "integer",
             "Trial: rows of each source",
-            "Empty: a full run. A trial projects the full run's cost, counts towards it, and never becomes the latest.",
+            "Empty: a full run. A trial projects the full run's cost, counts towards it, and never becomes the latest."
+            + scheduled,
             minimum=1,
         ),
-        "refresh": Param(
-            recipe.refresh,
-            "new: only prompts that have no reply yet. all: fresh samples of every prompt.",
-            type="string",
-            title="Refresh",
-            enum=["new", "all"],
+        "generate_only": sources(
+            "Generate only these sources", "The version keeps the rows that the others have. Empty: all sources."
         ),
-        "temperature": number(sampling.temperature, "number", "Temperature", usual, minimum=0, section="Sampling"),
-        "top_p": number(sampling.top_p, "number", "Top p", usual, exclusiveMinimum=0, maximum=1, section="Sampling"),
-        "max_new_tokens": number(
-            sampling.max_new_tokens,
+        **override(
+            "refresh",
+            "string",
+            "Refresh",
+            "new: only prompts that have no reply yet. all: fresh samples of every prompt.",
+            enum=[None, "new", "all"],
+        ),
+        **override("temperature", "number", "Temperature", _AGAIN, minimum=0, **sampling),
+        **override("top_p", "number", "Top p", _AGAIN, exclusiveMinimum=0, maximum=1, **sampling),
+        **override(
+            "max_new_tokens",
             "integer",
             "Most new tokens",
             "Raising it continues only the truncated replies.",
             minimum=1,
-            section="Sampling",
+            **sampling,
         ),
-        "seed": number(sampling.seed, "integer", "Seed", "A change generates every reply again.", section="Sampling"),
-        "samples": number(
-            sampling.samples, "integer", "Samples", "Replies to each prompt.", minimum=1, section="Sampling"
+        **override("seed", "integer", "Seed", _AGAIN, **sampling),
+        **override("samples", "integer", "Samples", "Replies to each prompt.", minimum=1, **sampling),
+        **override("budget_hours", "number", "Hours", f"After this long, {_BUDGET}", **budget),
+        **override("budget_tokens", "integer", "Generated tokens", f"After this many, {_BUDGET}", **budget),
+        "sources": sources(
+            "Publish only these sources",
+            "The rows of all other sources are LEFT OUT of the new version. It becomes the latest, and the DAGs that "
+            "train on it start. Empty: all sources.",
+            section="Drop sources from the version",
         ),
-        "budget_hours": number(
-            budget.time and budget.time / 3600,
-            "number",
-            "Hours",
-            "After this long, publish what is finished. Empty: no limit.",
-            exclusiveMinimum=0,
-            section="Budget",
-        ),
-        "budget_tokens": number(
-            budget.tokens,
-            "integer",
-            "Generated tokens",
-            "After this many, publish what is finished. Empty: no limit.",
-            minimum=1,
-            section="Budget",
-        ),
+        FROM_THE_FORM: Param(True, const=True),  # which the form doesn't show
     }

@@ -1,11 +1,15 @@
-"""The Traces tab on a run's page. Every Airflow process loads this, so the page's code loads on first use."""
+"""What tracemill adds to Airflow. Every Airflow process loads this, so the pages' code loads on first use."""
 
+import asyncio
 from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
 from airflow.configuration import conf
 from airflow.plugins_manager import AirflowPlugin
+
+from tracemill.airflow.empty_port import EmptyPort
+from tracemill.airflow.timetable import SkipMissedSlots
 
 _PREFIX = "/tracemill"
 
@@ -18,7 +22,8 @@ def _page() -> Any:
 
 
 async def _serve(scope: Any, receive: Any, send: Any) -> None:
-    await _page()(scope, receive, send)
+    app = await asyncio.to_thread(_page)  # the import takes seconds, which no other request should wait for
+    await app(scope, receive, send)
 
 
 def _base_path() -> str:
@@ -29,11 +34,19 @@ def _base_path() -> str:
 class TracemillPlugin(AirflowPlugin):
     name = "tracemill"
     fastapi_apps = [{"app": _serve, "url_prefix": _PREFIX, "name": "tracemill"}]
+    fastapi_root_middlewares = [{"middleware": EmptyPort, "name": "tracemill"}]
+    timetables = [SkipMissedSlots]
     external_views = [
+        {
+            "name": "Data set",
+            "destination": "dag",
+            "url_route": "dataset",
+            "href": f"{_base_path()}{_PREFIX}/{{DAG_ID}}",
+        },
         {
             "name": "Traces",
             "destination": "dag_run",
             "url_route": "traces",
             "href": f"{_base_path()}{_PREFIX}/{{DAG_ID}}/{{RUN_ID}}",
-        }
+        },
     ]

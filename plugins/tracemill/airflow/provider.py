@@ -13,6 +13,11 @@ def get_provider_info() -> dict[str, Any]:
                 "connection-type": "sglang",
                 "hook-class-name": "tracemill.airflow.hooks.SGLangHook",
                 "hook-name": "SGLang",
+                "ui-field-behaviour": {
+                    "hidden-fields": ["schema", "login", "extra"],
+                    "relabeling": {"host": "Server URLs", "port": "Port, if a URL has none", "password": "API key"},
+                    "placeholders": {"host": "http://gpu1:30000, http://gpu2:30000"},
+                },
             }
         ],
     }

@@ -22,20 +22,20 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def serving(dags: Path, port: int) -> Iterator[tuple[str, Callable[[], None]]]:
-    """Airflow with its UI, on loopback. Yields admin's password, and a function that raises once a part has died."""
+def serving(dags: Path, port: int) -> Iterator[tuple[dict[str, str], Callable[[], None]]]:
+    """Airflow with its UI, on loopback. Yields the passwords, and a function that raises once a part has died."""
     if not port_is_free("127.0.0.1", port):
         holders = " and ".join(map(describe, listeners(port))) or "another process"
         raise FatalError(f"Port {port} is taken by {holders}. Choose another with --port.")
     url, secrets = f"http://127.0.0.1:{port}", home.folder("airflow") / "passwords.json"
-    if not secrets.exists():
-        secrets.touch(mode=0o600)
-        secrets.write_text(json.dumps({"admin": token_urlsafe(12)}))
+    secrets.touch(mode=0o600)
+    passwords = {user: token_urlsafe(12) for user in ("admin", "viewer")} | json.loads(secrets.read_text() or "{}")
+    secrets.write_text(json.dumps(passwords))
     env = environment(dags) | {
         "AIRFLOW__API__HOST": "127.0.0.1",
         "AIRFLOW__API__PORT": str(port),
         "AIRFLOW__API__BASE_URL": url,
-        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin",
+        "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,viewer:viewer",
         "AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": str(secrets),
         "AIRFLOW__CORE__TEST_CONNECTION": "Enabled",
         "AIRFLOW__CORE__PARALLELISM": "8",
@@ -61,7 +61,7 @@ def serving(dags: Path, port: int) -> Iterator[tuple[str, Callable[[], None]]]:
         while port_is_free("127.0.0.1", port):
             check()
             time.sleep(0.5)
-        yield json.loads(secrets.read_text())["admin"], check
+        yield passwords, check
     finally:
         log.info("Stopping Airflow")
         _stop(parts.values())

@@ -28,7 +28,7 @@ def begin_run(path: str, context: Context, executor: str | None, stop: threading
     foreign = set(context["dag"].params) - set(Form.model_fields)
     form = {name: value for name, value in (dag_run.conf or {}).items() if name not in foreign}
     try:
-        recipe, trial = apply_form(recipe, form)
+        recipe, choices = apply_form(recipe, form)
     except UsageError:
         # A cleared run has its settings, though its form may not fit today's recipe.
         if not read_settings(RunFolder(open_storage(recipe.uri, recipe.output.connection, connections), run_id)):
@@ -40,6 +40,5 @@ def begin_run(path: str, context: Context, executor: str | None, stop: threading
             f"output.uri is the folder {recipe.output.uri}, and under {executor} each worker would see its own. "
             "Use s3://, or set output.shared: true if all workers and the API server mount that folder."
         )
-    return prepare(
-        recipe, run_id, connections, scheduled=dag_run.run_type == "scheduled", trial=trial, announces=True, stop=stop
-    )
+    scheduled = dag_run.run_type == "scheduled"
+    return prepare(recipe, run_id, connections, scheduled=scheduled, choices=choices, announces=True, stop=stop)

@@ -145,7 +145,7 @@ def _show_reading(run: Run, staged: Staged) -> None:
 def status(recipe: RecipeFile) -> None:
     """Progress of the current run, from storage."""
     from tracemill.dataset.pages.view import PartProgress, build_view
-    from tracemill.dataset.runs.progress import duration
+    from tracemill.dataset.runs.figures import duration
 
     def line(part: PartProgress) -> str:
         left = f", about {duration(part.seconds_left)} left" if part.seconds_left else ""
@@ -163,6 +163,8 @@ def status(recipe: RecipeFile) -> None:
     say(f"{line(view.overall)}; {sum(c.state == 'done' for c in view.chunks)} of {len(view.chunks)} chunks{pace}")
     for part in (*view.sources, *(chunk for chunk in view.chunks if chunk.state not in ("done", "waiting"))):
         say(f"  {part.label}: {line(part)}{f' ({part.state})' if part.state else ''}")
+    for server in (server for server in view.servers if server.trouble):
+        say(f"{server.name} is down: {server.trouble}", "red")
     for wait in view.waits:
         say(wait, "yellow")
     for session in view.sessions:

@@ -52,7 +52,7 @@ def start(recipe: RecipeFile) -> None:
 @app.command()
 def status(recipe: Which = None) -> None:
     """Each server's state, address and users, and each Slurm job's."""
-    from tracemill.dataset.runs.progress import duration
+    from tracemill.dataset.runs.figures import duration
 
     found, errors = _at_each(recipe, lambda inventory: inventory)
     for inventory in found:

@@ -69,9 +69,10 @@ def up(
     from tracemill.steps.serve import stop_server
 
     folder = (dags or embedded.shipped_dags()).absolute()
-    with suppress(KeyboardInterrupt), serving(folder, port) as (password, check_parts):
+    with suppress(KeyboardInterrupt), serving(folder, port) as (passwords, check_parts):
         say(f"Airflow is at http://127.0.0.1:{port}, with the DAGs of {folder}", "bold")
-        say(f"Log in as admin, password {password}")
+        say(f"Log in as admin, password {passwords['admin']}")
+        say(f"To look without changing anything: viewer, password {passwords['viewer']}")
         while True:
             time.sleep(1)
             check_parts()

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-from collections import Counter
 from itertools import islice
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -43,7 +41,7 @@ def show(
     )
     query.require_known(version.manifest)
     if not (selects := bool(source or ids or reason or text)):
-        _summary(version.manifest)
+        _summary(version.manifest, trial="/work/runs/" in version.uri)
     found = list(islice(find(version, query), rows + selects))
     for row in found[:rows]:
         _trace(row)
@@ -56,25 +54,17 @@ def show(
 
 def versions(uri: Uri, connection: Connection = None) -> None:
     """List a data set's versions."""
-    from tracemill.dataset.storage import documents
-    from tracemill.dataset.versions.manifest import LATEST, WITHDRAWN, Latest, Withdrawn
-    from tracemill.dataset.versions.reader import all_versions
+    from tracemill.dataset.versions.history import read_history
 
-    storage = _data_set(uri, connection)
-    manifests, latest = [version.manifest for version in all_versions(storage)], documents.read(storage, LATEST, Latest)
-    pinned = manifests[-1].recipe["retention"]["pinned"] if manifests else ()
-
-    def line(m: Manifest) -> list[object]:
-        notes = {"latest": latest and latest.version == m.version, "partial": m.partial, "amended": m.amends}
-        notes["pinned"] = m.version in pinned or m.amends in pinned
+    def line(m: Manifest, notes: list[str]) -> list[object]:
         figures = [m.counts.published, m.statistics.output_tokens, m.counts.quarantined, m.statistics.scores]
-        return [m.version, m.epoch, *figures, ", ".join(note for note, holds in notes.items() if holds)]
+        return [m.version, m.epoch, *figures, ", ".join(notes)]
 
-    table(["version", "epoch", "rows", "tokens", "quarantined", "accuracy", ""], map(line, manifests))
-    for key in storage.list(WITHDRAWN):
-        if gone := documents.read(storage, key, Withdrawn):
-            name = key.removeprefix(f"{WITHDRAWN}/").removesuffix(".json")
-            say(f"{name} was withdrawn" + f", and replaced by {gone.replaced_by}" * bool(gone.replaced_by) + ".", "dim")
+    history = read_history(_data_set(uri, connection))
+    lines = (line(entry.version.manifest, entry.notes) for entry in history.entries)
+    table(["version", "epoch", "rows", "tokens", "quarantined", "accuracy", ""], lines)
+    for sentence in history.withdrawn:
+        say(sentence, "dim")
 
 
 def diff(
@@ -85,7 +75,7 @@ def diff(
     connection: Connection = None,
 ) -> None:
     """The published rows that were added, removed and changed between two versions, and the settings that differ."""
-    from tracemill.dataset.versions.difference import rows_between, settings_between
+    from tracemill.dataset.versions.difference import briefly, rows_between, settings_between
     from tracemill.dataset.versions.reader import open_version
 
     storage = _data_set(uri, connection)
@@ -96,14 +86,10 @@ def diff(
             print(*(f"{sign} {id_}\n" for id_ in sorted(each)), sep="", end="")
         return
     say(f"From {before.name} to {after.name}", "bold")
-    added, removed, changed = map(len, (rows.added, rows.removed, rows.changed))
-    say(f"{added:,} rows added, {removed:,} removed, {changed:,} changed, {rows.unchanged:,} the same.")
-    if kinds := Counter(kinds[0] for kinds in rows.changed.values()):
-        meanings = {"labels": "source, metadata, reference or score", "text": "text alone"}
-        say("Changed: " + "; ".join(f"{count:,} in their {meanings.get(kind, kind)}" for kind, count in kinds.items()))
+    say("\n".join(rows.account))
     if settings := settings_between(before.manifest, after.manifest):
         say()
-        table(["setting", "from", "to"], ([key, *map(_value, pair)] for key, pair in settings.items()))
+        table(["setting", "from", "to"], ([key, *map(briefly, pair)] for key, pair in settings.items()))
     else:
         say("No setting differs.")
 
@@ -127,12 +113,18 @@ def verify(uri: Uri, connection: Connection = None) -> None:
     )
 
 
-def _data_set(uri: str, connection: str | None) -> Storage:
+def storage_around(uri: str, connection: str | None) -> Storage:
+    """The data set's, given its own URI or a version's."""
     from tracemill.dataset.storage import open_storage
-    from tracemill.dataset.versions.manifest import WITHDRAWN
 
     root, _, name = uri.rstrip("/").removesuffix("/manifest.json").rpartition("/versions/")
-    storage = open_storage(root if root and "/" not in name else uri.rstrip("/"), connection, AirflowConnections())
+    return open_storage(root if root and "/" not in name else uri.rstrip("/"), connection, AirflowConnections())
+
+
+def _data_set(uri: str, connection: str | None) -> Storage:
+    from tracemill.dataset.versions.manifest import WITHDRAWN
+
+    storage = storage_around(uri, connection)
     if not storage.folders("versions") and not storage.list(WITHDRAWN):
         raise UsageError(f"Nothing is published at {storage.uri}. Give <output.uri>/<name>.")
     return storage
@@ -147,28 +139,28 @@ def _uri_of(storage: Storage, name: str) -> str:
     return storage.uri if name == "latest" else f"{storage.uri}/versions/{next(iter(matching), name)}"
 
 
-def _value(value: Any) -> str:
-    text = "none" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    text = " ".join(text.split())
-    return text if len(text) <= 60 else f"{text[:28]}...{text[-28:]}"
-
-
-def _summary(manifest: Manifest) -> None:
+def _summary(manifest: Manifest, trial: bool) -> None:
     statistics = manifest.statistics
-    say(f"\n{manifest.name}, version {manifest.version}", "bold")
+    say(f"\n{manifest.name}, {'trial' if trial else 'version'} {manifest.version}", "bold")
     say(f"Model: {manifest.model['path']}\n")
     names: tuple[str, ...] = ("read", "duplicate", "filtered", "rejected", "selected")
-    rows = [
+    rows: list[list[Any]] = [
         [s.name, *(getattr(s.input, name) for name in names), s.output.published, s.output.quarantined]
         for s in manifest.sources
     ]
     names += ("published", "quarantined")
-    table(["source", *names], [*rows, ["total", *(getattr(manifest.counts, name) for name in names)]])
+    rows.append(["total", *(getattr(manifest.counts, name) for name in names)])
+    headings = ["source", *names]
+    if trial:  # the prompts that it didn't draw are not filtered out of anything
+        outside = [s.input.filtered_by.get("trial", 0) for s in manifest.sources]
+        for row, count in zip(rows, [*outside, sum(outside)], strict=True):
+            row[3], row[5:5] = row[3] - count, [count]
+        headings[5:7] = ["outside the trial", "in the trial", "passed"]
+    table(headings, rows)
     if len(manifest.sources) > 1 or statistics.scores.count:
         _by_source(manifest)
-    say(
-        f"\n{statistics.output_tokens:,} generated tokens published, {statistics.reasoning_tokens:,} of them reasoning."
-    )
+    kept = f"{statistics.output_tokens:,} generated tokens {'pass' if trial else 'published'}"
+    say(f"\n{kept}, {statistics.reasoning_tokens:,} of them reasoning.")
     if manifest.partial:
         say(f"This version is partial: {manifest.counts.pending:,} prompts are still to generate.", "yellow")
     if manifest.length_bias:

@@ -11,7 +11,17 @@ from tracemill.dataset.runs.folder import RUNS, RunFolder
 from tracemill.dataset.runs.results import Outcome, Plan, Staged, Validation
 from tracemill.dataset.state import DATASET, DatasetState
 from tracemill.dataset.storage import Storage, documents, open_storage
-from tracemill.dataset.versions.manifest import COUNTS, LATEST, SHARED, Latest, Uses, counts_key, shared_key, uses_key
+from tracemill.dataset.versions.manifest import (
+    COUNTS,
+    LATEST,
+    LISTINGS,
+    SHARED,
+    Latest,
+    Uses,
+    derived_keys,
+    shared_key,
+    uses_key,
+)
 from tracemill.dataset.versions.reader import all_versions, successor
 from tracemill.errors import UsageError, suggestion
 from tracemill.recipe.connections import Connections
@@ -122,11 +132,12 @@ def _plan(storage: Storage, retention: Retention, generations: bool, beside_a_ru
             doom("plans of old runs", keys)
     if beside_a_run:
         return pruning
-    needed = {key for file in staying for key in (counts_key(file), *[shared_key(file)] * file.shared)}
+    needed = {key for file in staying for key in (*derived_keys(file), *[shared_key(file)] * file.shared)}
     published = {
-        key for version in opened for file in version.manifest.files for key in (counts_key(file), shared_key(file))
+        key for version in opened for file in version.manifest.files for key in (*derived_keys(file), shared_key(file))
     }
-    for key in (key for key in tree.entries if key.startswith((f"{SHARED}/", f"{COUNTS}/")) and key not in needed):
+    pools = (f"{SHARED}/", f"{COUNTS}/", f"{LISTINGS}/")
+    for key in (key for key in tree.entries if key.startswith(pools) and key not in needed):
         if not unfinished and (key in published or tree.quiet([key])):
             doom("files that only old versions used", [key])
     gone = pruning.doomed.get("plans of old runs", {})

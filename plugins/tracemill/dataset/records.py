@@ -155,6 +155,8 @@ PROMPTS = _schema(
 
 REJECTED = _schema(source=_TEXT, file=_TEXT, position=pa.int64(), reason=_TEXT)
 
+TOKEN_TEXTS = _schema(text=_TEXT, control=pa.bool_())  # a row for each id
+
 _GENERATION = {
     **dict.fromkeys(("id", "key"), _TEXT),
     "created": pa.int64(),
@@ -224,3 +226,13 @@ _PUBLISHED = {
 }
 DATA = _schema(**_PUBLISHED, **_CARRIED)
 QUARANTINE = _schema(**_PUBLISHED, reasons=_TEXTS, error=_TEXT, **_CARRIED)
+# What is needed to find a shard's rows, or to tell whether they have changed. The last three are checksums.
+LISTING = _schema(
+    **_ROW,
+    output_tokens=_INT,
+    score=pa.float64(),
+    reasons=_TEXTS,
+    title=_TEXT,
+    prompt=_TEXT,
+    **dict.fromkeys(("tokens", "text", "labels"), pa.uint32()),
+)

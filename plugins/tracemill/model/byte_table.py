@@ -27,7 +27,7 @@ class ByteTable:
         pieces = [b""] * (max(tokens.values()) + 1)
         for token, id_ in tokens.items():
             pieces[id_] = _bytes_of(token)
-        self._list, self._pieces = pieces, pa.array(pieces, pa.binary())
+        self.by_id, self._pieces = pieces, pa.array(pieces, pa.binary())
 
     @classmethod
     def proven(cls, tokenizer: Any) -> Self | None:
@@ -47,7 +47,7 @@ class ByteTable:
         """None if an id is not in the table: a model's vocabulary is often larger than its tokenizer's."""
         try:
             if len(ids) <= _FEW:
-                return b"".join([self._list[id_] for id_ in ids.tolist()]).decode(errors="replace")
+                return b"".join([self.by_id[id_] for id_ in ids.tolist()]).decode(errors="replace")
             taken = self._pieces.take(pa.Array.from_buffers(pa.int32(), len(ids), [None, pa.py_buffer(ids)]))
         except IndexError:
             return None

@@ -1,5 +1,6 @@
 """From messages to the prompt's ids, and from a reply's ids back to text."""
 
+import re
 import threading
 from collections.abc import Sequence
 from copy import copy
@@ -76,6 +77,17 @@ class Chat:
         """The ids as runs of text, each with whether it is made of control tokens."""
         runs = groupby(ids, self.controls.id_set.__contains__)
         return [(self.decode(list(run)), is_control) for is_control, run in runs]
+
+    def token_bytes(self) -> list[bytes]:
+        """What each id adds to a text."""
+        if self._bytes:
+            return self._bytes.by_id
+        tokens, lead = self._tokenizer.get_vocab(), self.encode("a")[:1]  # at a text's start, a space is dropped
+        skip, pieces = len(self.decode(lead)), [b""] * (max(tokens.values()) + 1)
+        for token, id_ in tokens.items():
+            byte = re.fullmatch(r"<0x([0-9A-F]{2})>", token)
+            pieces[id_] = bytes.fromhex(byte[1]) if byte else self.decode([*lead, id_])[skip:].encode()
+        return pieces
 
     def render(self, messages: Sequence[Message], tools: Tools = ()) -> list[int]:
         """The prompt's ids, with all of the conversation in them. Without a Jinja template, the server renders."""

@@ -42,6 +42,7 @@ def _answer_empty(reply: Reading) -> bool:
 @dataclass(frozen=True)
 class Check:
     fails: Callable[[Reading], bool] | None  # None: it is found otherwise than by reading the reply
+    meaning: str  # for someone who looks at a row
     cause: str  # what the circuit breaker suggests when most replies fail it
     applies_to_cut_replies: bool = False  # of course they are unclosed; saying so would hide the real failures
 
@@ -49,38 +50,57 @@ class Check:
 CHECKS = {
     "truncated": Check(
         lambda reply: not reply.stopped,
+        "The reply reached its limit of tokens before it ended.",
         "sampling.max_new_tokens is too low for this model, or the server's context is",
         True,
     ),
     "reasoning_unsplit": Check(
-        lambda reply: reply.unsplit is not None, "the model has other markers than expected. Set model.reasoning", True
+        lambda reply: reply.unsplit is not None,
+        "The reply has a thought in markers that were not expected of this model.",
+        "the model has other markers than expected. Set model.reasoning",
+        True,
     ),
     "reasoning_unclosed": Check(
-        _unclosed, "the model never writes the closing marker. Check model.reasoning and model.family"
+        _unclosed,
+        "The model stopped inside its thought, and gave no answer.",
+        "the model never writes the closing marker. Check model.reasoning and model.family",
     ),
     "reasoning_empty": Check(
-        _reasoning_empty, "thinking is off, or the model does not reason. Check model.template_kwargs"
+        _reasoning_empty,
+        "The model was to think first, and its thought is empty.",
+        "thinking is off, or the model does not reason. Check model.template_kwargs",
     ),
     "answer_empty": Check(
-        _answer_empty, "the model stops after its thought. Check the stop tokens in generation_config.json"
+        _answer_empty,
+        "The reply has neither an answer nor a tool call.",
+        "the model stops after its thought. Check the stop tokens in generation_config.json",
     ),
     "stray_marker": Check(
         lambda reply: reply.parts.stray,
+        "A marker that opens or closes a thought stands where none belongs.",
         "the template and the model disagree on who writes the opener. Check the chat template",
     ),
     "tool_call_invalid": Check(
         lambda reply: reply.attempts_calls and not reply.valid_calls,
+        "The reply tries to call a tool, and no valid call could be read from it.",
         "the server's tool parser is missing or of another family. Check model.family",
     ),
     "repetition": Check(
         lambda reply: (
             loops(reply.output_ids, reply.chat.decode) or (not reply.stopped and ends_in_a_cycle(reply.output_ids))
         ),
+        "The reply goes round in a loop.",
         "the sampling is too greedy, or the weights are damaged. Check sampling and quantization",
         True,
     ),
-    "request_failed": Check(None, "the server refuses these requests; the sample has its answer"),
-    "prompt_incomplete": Check(None, "the chat template drops a part of the conversation"),
+    "request_failed": Check(
+        None, "The server gave no reply to this prompt.", "the server refuses these requests; the sample has its answer"
+    ),
+    "prompt_incomplete": Check(
+        None,
+        "The chat template left a part of the conversation out of the ids.",
+        "the chat template drops a part of the conversation",
+    ),
 }
 
 

@@ -94,6 +94,7 @@ class Servers:
             return []
         user = User(self.owner, uuid.uuid4().hex[:12], self.recipe.server.idle_timeout, self.api_key)
         hosts = [host_at(place, self._connections) for place in places_of(launch) or [HERE]]
+        self._host_names = [host.name for host in hosts]
         if launch.slurm:
             return [SlurmSite(self.topology, hosts[0], user, self._hub_token)]
         groups = (hosts[first : first + launch.nodes] for first in range(0, len(hosts), launch.nodes))
@@ -103,6 +104,13 @@ class Servers:
         """More may appear once a site's first has been located."""
         launched = [Slot(number, replica) for number, site in enumerate(self.sites) for replica in range(site.replicas)]
         return launched or list(map(Slot, range(len(self.urls))))
+
+    def name(self, slot: Slot) -> str:
+        """For people. A launched server's URL may be a tunnel's, which differs from task to task."""
+        if not self.launch:
+            return self.urls[slot.site]
+        host = "Slurm" if self.launch.slurm else self._host_names[slot.site * self.launch.nodes]
+        return f"{host}, server {slot.replica + 1}" if self.sites[slot.site].replicas > 1 else host
 
     async def locate(self, slot: Slot, stop: threading.Event, revive: bool = True) -> Address:
         if not self.sites:

@@ -14,6 +14,7 @@ from tracemill.dataset.storage import StorageError
 from tracemill.errors import FatalError, Stopped, TracemillError
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
+from tracemill.recipe.form import Choices
 from tracemill.recipe.schema import MOST_PARALLEL_CHUNKS
 from tracemill.servers.dispatch.pool import NoServer
 from tracemill.steps.finish import finish
@@ -37,7 +38,7 @@ def run_recipe(
 ) -> Outcome:
     """A new run, which generates only what storage lacks. KeyboardInterrupt stops it cleanly."""
     with in_this_process(run_id := new_run_id()):
-        run = prepare(recipe, run_id, connections, scheduled=scheduled, trial=trial)
+        run = prepare(recipe, run_id, connections, scheduled=scheduled, choices=Choices(trial))
         with run.hold.kept(run.stop, then_release=True):
             for source in recipe.sources:
                 perform(stage, run, source.label)

@@ -15,6 +15,7 @@ from tracemill.dataset.runs.settings import Settings, read_settings, require_kno
 from tracemill.dataset.state import DatasetState
 from tracemill.dataset.storage import open_storage
 from tracemill.dataset.storage.dry import DryStorage
+from tracemill.dataset.token_texts import store_token_texts
 from tracemill.errors import UsageError
 from tracemill.model.arguments import alike_to_a_server
 from tracemill.model.chat import Chat
@@ -22,6 +23,7 @@ from tracemill.model.digest import digest
 from tracemill.model.spec import ModelSpec, describe_model
 from tracemill.recipe import Recipe, Source
 from tracemill.recipe.connections import Connections
+from tracemill.recipe.form import Choices
 from tracemill.recipe.secrets import secrets_for, withhold
 from tracemill.servers.launch.remote_model import remote_folders
 from tracemill.servers.launch.topology import require_valid
@@ -40,7 +42,7 @@ def prepare(
     connections: Connections | None = None,
     *,
     scheduled: bool = False,
-    trial: int | None = None,
+    choices: Choices | None = None,
     dry: bool = False,
     announces: bool = False,
     stop: threading.Event | None = None,
@@ -50,7 +52,7 @@ def prepare(
     This step makes the run that the others are given. It waits for another run of the data set to end first, since the
     settings follow from what that one publishes.
     """
-    connections = connections or Connections()
+    connections, choices = connections or Connections(), choices or Choices()
     require_known_names(recipe)
     storage = open_storage(recipe.uri, recipe.output.connection, connections)
     folder = RunFolder(DryStorage(storage) if dry else storage, run_id or new_run_id())
@@ -60,20 +62,20 @@ def prepare(
             secrets_for(settings.recipe, settings.withheld, recipe)
         )
     if dry:
-        return _begin(folder, recipe, connections, scheduled, trial, announces)
+        return _begin(folder, recipe, connections, scheduled, choices, announces)
     storage.sweep()
     home.sweep()
     # The first write, and so the proof that storage can be written.
-    with (hold := Hold(storage, folder.id, bool(trial))).kept(stop or threading.Event()):
+    with (hold := Hold(storage, folder.id, bool(choices.trial))).kept(stop or threading.Event()):
         try:
-            return _begin(folder, recipe, connections, scheduled, trial, announces)
+            return _begin(folder, recipe, connections, scheduled, choices, announces)
         except BaseException:
             hold.release()
             raise
 
 
 def _begin(
-    folder: RunFolder, recipe: Recipe, connections: Connections, scheduled: bool, trial: int | None, announces: bool
+    folder: RunFolder, recipe: Recipe, connections: Connections, scheduled: bool, choices: Choices, announces: bool
 ) -> Run:
     now, state, token = datetime.now(UTC), DatasetState(folder.storage), connections.secret(recipe.hub_connection)
     model = describe_model(recipe, state.date(), token, remote_folders(recipe, connections, folder.storage))
@@ -86,6 +88,7 @@ def _begin(
     for source in recipe.sources:
         chat.of(source.label).check_template()
         _warn_of_equal_samples(recipe, source, model.of(source.label))
+    store_token_texts(folder.storage, chat)
 
     today = [each.template_kwargs for each in model.in_every_mode]
     every = list({digest(kwargs): kwargs for kwargs in (*today, *state.template_kwargs())}.values())
@@ -102,7 +105,9 @@ def _begin(
         epoch=state.epoch(recipe.refresh == "all"),
         scheduled=scheduled,
         limits={source.label: state.limit(source, scheduled) for source in recipe.sources},
-        trial=trial,
+        trial=choices.trial,
+        generate_only=list(choices.generate_only),
+        overrides=choices.overrides,
         earlier_kwargs=others(model.template_kwargs),
         earlier_kwargs_by_source={label: others(mode.template_kwargs) for label, mode in model.modes.items()},
         withheld=list(secrets),

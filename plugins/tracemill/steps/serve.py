@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 
 from tracemill.dataset.runs.closing import close_run
-from tracemill.dataset.runs.progress import reset_breaker
+from tracemill.dataset.runs.progress import reset_breaker, tell_of_wait
 from tracemill.dataset.sessions import Session
 from tracemill.dataset.storage import StorageError
 from tracemill.errors import FatalError, Stopped, TracemillError
@@ -77,7 +77,7 @@ def check_servers(run: Run, stop: threading.Event, keep_for: str | None = None) 
     """
     patience = run.recipe.server.outage_timeout
     with closing(run.servers(keep_for and starting(keep_for))) as servers:
-        deadline = time.monotonic() + patience
+        deadline, waited = time.monotonic() + patience, False
         while True:
             results = asyncio.run(_Attempts(servers, run.sessions(), stop).settle(all_of_them=bool(keep_for)))
             sessions = {slot: result for slot, result in results.items() if isinstance(result, Session)}
@@ -88,7 +88,11 @@ def check_servers(run: Run, stop: threading.Event, keep_for: str | None = None) 
             if not any(isinstance(error, _NotYet) for error in errors) or time.monotonic() > deadline:
                 raise _none_ready(errors, problems, launched=bool(servers.launch))
             log.info("Waiting for %s", problems)
+            tell_of_wait(run.folder, "all", f"Waiting for {problems}")
+            waited = True
             stop.wait(min(10.0, patience / 5))
+        if waited:
+            tell_of_wait(run.folder, "all", "")
         if problems:
             log.warning("%s Work goes to the other servers until that changes.", problems)
         # The claim is the data set's, so the teardown of another of its runs may have taken it meanwhile.

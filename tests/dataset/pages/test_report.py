@@ -5,23 +5,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
+import numpy as np
 import pytest
 
+from tests.support.pages import text_in
 from tests.support.project import cli, questions, wait_for
 from tracemill.dataset.pages import render_report
 from tracemill.dataset.runs.progress import chunk_progress
-from tracemill.dataset.runs.results import Projection
-from tracemill.errors import UsageError
-from tracemill.recipe.form import apply_form
+from tracemill.dataset.runs.results import Projection, Validation
+from tracemill.recipe.connections import Connections
 from tracemill.steps.generate import generate
 from tracemill.steps.pipeline import run_recipe
+from tracemill.steps.publish.projection import likely_range
 from tracemill.steps.run import current_run
 
 
 def text_of(run):
-    return " ".join(
-        re.sub(r"<[^>]*>", " ", render_report(run.folder, run.settings).split("<main>")[1].split("</main>")[0]).split()
-    )
+    return text_in(render_report(run.folder, run.settings))
 
 
 def test_a_trial_samples_every_source_projects_the_full_run_and_counts_towards_it(project, server):
@@ -54,22 +54,6 @@ def test_a_trial_of_fresh_samples_begins_no_epoch_but_counts_towards_it(project,
     assert len(server.ledger) == 10
 
 
-def test_the_form_changes_only_what_it_names(project):
-    recipe = project.set(sources=[{"path": "a"}, {"path": "b"}], budget={"time": "1h", "tokens": 5}).recipe
-    assert apply_form(recipe, {}) == (recipe, None)
-    changed, trial = apply_form(recipe, {"sources": ["b"], "top_p": 0.5, "budget_hours": None, "trial_rows": 3})
-    assert ([s.label for s in changed.sources], changed.sampling.top_p, trial) == (["b"], 0.5, 3)
-    assert (changed.budget.time, changed.budget.tokens) == (None, 5)
-    for values, message in [
-        ({"sources": ["c"]}, "unknown source 'c'"),
-        ({"top_p": 2}, r"sampling\.top_p: must be less"),
-        ({"temprature": 1}, "Did you mean temperature"),
-        ({"model": {"trust_remote_code": True}}, "model: unknown key"),
-    ]:
-        with pytest.raises(UsageError, match=message):
-            apply_form(recipe, values)
-
-
 def test_the_page_is_live_and_then_compares_with_the_version_before(project, server):
     before = project.run().version
     server.b.gate_file = str(project.folder / "gate")
@@ -84,13 +68,13 @@ def test_the_page_is_live_and_then_compares_with_the_version_before(project, ser
         finally:
             (project.folder / "gate").unlink()
         running.result()
-    for expected in ("Generating", "chunk 1 16 of 17", " s left", "reasoning_unclosed 1", "Throughput", "Length in"):
+    for expected in ("Generating", "chunk 1 16 of 17", " s left", "and gave no answer. 1", "Throughput", "Length in"):
         assert expected in live
     assert f"Against version {before} Before Now Change Published rows 5 21 +16" in text_of(run)
 
 
-def test_the_page_of_a_run_with_a_hundred_chunks_opens_quickly_from_s3(project, s3):
-    run = project.set(output={"uri": s3.uri}).planned()
+def test_the_page_of_a_run_with_a_hundred_chunks_reads_one_small_file_for_each(project, monkeypatch):
+    run = project.planned()
     generate(run, 0)
     plan, progress = run.folder.plan(), chunk_progress(run.folder, 0)
     chunks = [msgspec.structs.replace(plan.chunks[0], index=n, sources={"set": 1000}) for n in range(100)]
@@ -98,15 +82,70 @@ def test_the_page_of_a_run_with_a_hundred_chunks_opens_quickly_from_s3(project, 
     for n in range(100):  # an hour each
         timeline = dict.fromkeys(range(720 * n, 720 * (n + 1)), 5000)
         run.folder.write(f"progress/{n:05d}.json", msgspec.structs.replace(progress, index=n, timeline=timeline))
-    seconds = []
-    for _ in range(3):
-        began = time.monotonic()
-        assert "100 of 100 chunks done" in text_of(run)
-        seconds.append(time.monotonic() - began)
-    assert min(seconds) < 2
+    asked = []
+    monkeypatch.setattr(run.storage, "get", lambda key, get=run.storage.get: asked.append(key) or get(key))
+    assert "100 of 100 chunks done" in text_of(run)
+    assert 100 < len(asked) < 120 and all(key.endswith(".json") for key in asked)
 
 
-def test_an_emptied_temperature_means_the_models_own(project):
-    recipe = project.set(sampling={"temperature": 0.3, "top_p": 0.5}).recipe
-    sampling = apply_form(recipe, {"temperature": None})[0].sampling
-    assert (sampling.temperature, sampling.top_p) == (None, 0.5)
+def test_a_trials_page_and_summary_claim_no_version(project):
+    project.prompts(questions(30)).run()
+    said = " ".join(cli("run", project.prompts(questions(40)).path, "--trial", 5).split())
+    assert "filtered rejected outside the trial in the trial passed quarantined" in said and "40 0 0 0 35 5 5 0" in said
+    page = text_of(current_run(project.storage, None))
+    assert "Filtered 0 Duplicate 0 Outside the trial 35 In the trial 5 Quarantined 0 Passed 5" in page
+    assert "Published" not in page and "Against" not in page and "hours" not in page
+
+
+def test_a_partial_version_shows_what_is_missing_and_that_it_is_not_the_latest(project, server):
+    project.prompts(questions(40)).run()
+    server.b.delay, server.b.slots = 0.1, 2
+    project.set(sampling={"seed": 5}, budget={"tokens": 100}, generate={"chunk_size": 20}).run()
+    run = current_run(project.storage, None)
+    counts, page = run.folder.require("validation.json", Validation).total, text_of(run)
+    assert 0 < counts.published < 20 and f"All {counts.published} of 40" in page and f"Pending {counts.pending}" in page
+    assert "0 of 2 chunks done; the run ended early: the token budget is spent" in page
+    assert "It did not become the latest" in page and "Quarantine share 0.0% 0.0% none" in page
+
+
+def test_a_dead_server_shows_at_once_with_its_cause(project, server):
+    server.b.gate_file = str(project.folder / "gate")
+    (project.folder / "gate").touch()
+    project.prompts([*questions(9), "[unclosed]", "[gated]"]).set(validate={"max_quarantined": 0.2})
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(project.run)
+        try:
+            wait_for(lambda: len(server.ledger) == 10)
+            run = current_run(project.storage, Connections())
+            page = wait_for(lambda: f"{server.url} up 1 in flight" in (page := text_of(run)) and page)
+            lengths = [len(entry["output"]) for entry in server.ledger]
+            bad = next(len(e["output"]) for e in server.ledger if "unclosed" in run.chat.decode(e["prompt"]))
+            assert "Rows done 10 of 11" in page and f"Paid tokens kept {1 - bad / sum(lengths):.1%}" in page
+            server.stop()
+            try:
+                page = wait_for(lambda: "No server is answering" in (page := text_of(run)) and page)
+                assert re.search(f"{server.url} down .*(refused|connect)", page) and "Time left unknown" in page
+                assert f"{server.url} is down: " in cli("status", project.path)
+            finally:
+                server.start()
+        finally:
+            (project.folder / "gate").unlink()
+        running.result()
+
+
+@pytest.mark.parametrize(("sigma", "rows"), [(0.5, 5), (1, 5), (1, 20), (1, 200)])
+def test_a_projections_range_holds_the_true_figure_nine_times_in_ten_at_least(sigma, rows):
+    random, hits, widths = np.random.default_rng(0), 0, []
+    for _ in range(400):
+        every = random.lognormal(7, sigma, 2000).clip(max=16000)
+        low, high = likely_range(round(every[:rows].mean() * 2000), [(every[:rows], 2000)])
+        hits += low <= every.sum() <= high
+        widths.append(high / low)
+    assert hits >= 360 and np.median(widths) < np.exp(6 / np.sqrt(rows))
+
+
+def test_a_projection_is_in_plain_words():
+    projection = Projection(300, 236_855, 0, 1_234_567, (0.01, 0.02), {}, (151_234, 370_987))
+    assert str(projection) == (
+        "300 prompts, about 150,000 to 370,000 generated tokens, 36 s to 72 s, 1.2 MB of storage, 0.0% truncated."
+    )

@@ -6,11 +6,10 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 
-from tests.support.project import TRACEMILL, cli, questions, wait_for
+from tests.support.project import TRACEMILL, cli, lengthy, questions, wait_for
 from tracemill.errors import FatalError, TracemillError
 from tracemill.steps.generate import generate
 from tracemill.steps.pipeline import conclude
@@ -18,7 +17,6 @@ from tracemill.steps.run import Run
 from tracemill.steps.serve import start_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hosts")]
-lengthy = partial(pytest.param, marks=pytest.mark.lengthy)
 
 
 def test_a_run_on_weights_that_only_the_host_has(remote, hosts, model, monkeypatch, own_home, new_home):

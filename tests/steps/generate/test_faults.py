@@ -15,10 +15,12 @@ import pytest
 from tests.support.project import TRACEMILL, questions, wait_for
 from tests.support.scripted import FAULTS
 from tracemill.dataset import journal
+from tracemill.dataset.runs.progress import chunk_progress
 from tracemill.dataset.storage import StorageError
 from tracemill.errors import FatalError, TracemillError
 from tracemill.steps.generate import generate
 from tracemill.steps.publish import publish
+from tracemill.steps.run import current_run
 from tracemill.steps.validate import validate
 
 
@@ -278,12 +280,15 @@ def test_an_s3_outage_across_chunks_fails_none(project, server, s3, background, 
     server.b.delay = 0.2
     project.prompts(questions(40)).set(output={"uri": s3.uri}, generate={"concurrency": 2, "chunk_size": 4})
     running = background(project.run)
-    wait_for(lambda: len(server.ledger) >= 6)
-    s3.relay.away = True
+    wait_for(lambda: len(server.ledger) >= 5)
+    server.b.hung = True  # until the next chunk is ready, however slow this machine is
     try:
+        run = current_run(project.storage, None)
+        wait_for(lambda: (third := chunk_progress(run.folder, 2)) and any(each.up for each in third.servers))
+        s3.relay.away, server.b.hung = True, False
         wait_for(lambda: len(server.ledger) >= 12)
     finally:
-        s3.relay.away = False
+        s3.relay.away = server.b.hung = False
     running.result()
     project.assert_matches(server.ledger, 40)
     assert len(server.ledger) == 40

@@ -16,7 +16,7 @@ from tracemill.dataset.state import DATASET
 from tracemill.dataset.storage import Storage, documents, open_storage
 from tracemill.dataset.storage.dry import DryStorage
 from tracemill.dataset.storage.tables import values
-from tracemill.dataset.versions.manifest import COUNTS, LATEST, SHARED, Uses, counts_key, shared_key
+from tracemill.dataset.versions.manifest import COUNTS, LATEST, LISTINGS, SHARED, Uses, derived_keys, shared_key
 from tracemill.dataset.versions.reader import all_versions
 from tracemill.errors import FatalError, UsageError
 from tracemill.recipe import Recipe
@@ -98,12 +98,15 @@ def _leftovers(storage: Storage) -> list[str]:
     """All else that may hold a prompt. Runs make again what they need of it."""
     versions = all_versions(storage)
     used = {
-        key for version in versions for file in version.manifest.files for key in (shared_key(file), counts_key(file))
+        key
+        for version in versions
+        for file in version.manifest.files
+        for key in (shared_key(file), *derived_keys(file))
     }
     unfinished_versions = storage.folders("versions") - {version.name for version in versions}
     return [
         *(key for folder in ("work/staged", "work/damaged") for key in storage.list(folder)),
         *(key for key in storage.list(RUNS) if not PurePosixPath(key).parts[3].startswith(_WITHOUT_PROMPTS)),
-        *(key for folder in (SHARED, COUNTS) for key in storage.list(folder) if key not in used),
+        *(key for folder in (SHARED, COUNTS, LISTINGS) for key in storage.list(folder) if key not in used),
         *(key for name in unfinished_versions for key in storage.list(f"versions/{name}")),
     ]

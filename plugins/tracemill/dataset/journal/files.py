@@ -15,7 +15,15 @@ import pyarrow as pa
 from tracemill.dataset.records import FORMAT_VERSION, GENERATION_COLUMNS, JOURNAL, Generation, Trace
 from tracemill.dataset.storage import Missing, Storage
 from tracemill.dataset.storage.documents import require_known_format
-from tracemill.dataset.storage.tables import from_parquet, id_lists, ids_in, read_table, to_parquet, values
+from tracemill.dataset.storage.tables import (
+    DamagedTable,
+    from_parquet,
+    id_lists,
+    ids_in,
+    read_table,
+    to_parquet,
+    values,
+)
 from tracemill.errors import FatalError, TracemillError
 from tracemill.model.messages import Message, ParsedCalls, Tools
 
@@ -134,8 +142,20 @@ def _read_checked(storage: Storage, key: str) -> pa.Table:
     return from_parquet(data, f"{storage.uri}/{key}")
 
 
+def peek(storage: Storage, key: str, columns: Sequence[str]) -> pa.Table:
+    """A segment or a Parquet file, for an onlooker, who changes nothing. Empty if it is damaged or compacted away."""
+    with suppress(Missing, DamagedTable):
+        table = decode_segment(storage.get(key), key) if key.endswith(".seg") else read_table(storage, key, columns)
+        if table is not None:
+            return _completed(table, columns)
+    return JOURNAL.empty_table().select(columns)
+
+
 def read_traces(storage: Storage, key: str) -> dict[str, Trace]:
-    table = _completed(_read_checked(storage, key), JOURNAL.names)
+    return traces_in(_completed(_read_checked(storage, key), JOURNAL.names), key)
+
+
+def traces_in(table: pa.Table, key: str) -> dict[str, Trace]:
     return {
         generation.id: Trace(generation, *rest)
         for generation, *rest in zip(

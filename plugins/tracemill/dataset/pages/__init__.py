@@ -1,44 +1,36 @@
-"""A run's page: the Traces tab while it runs, and `report.html` in its version. It loads nothing else."""
+"""A data set's pages. A run's page is the Traces tab while it runs, and `report.html` in its version."""
 
-import base64
-import hashlib
 from collections.abc import Sequence
-from functools import cache
-from pathlib import Path
+from dataclasses import dataclass
 
-import jinja2
-
+from tracemill.dataset.pages.rendering import render
 from tracemill.dataset.pages.view import build_view
 from tracemill.dataset.runs.folder import RunFolder
-from tracemill.dataset.runs.progress import duration
 from tracemill.dataset.runs.settings import Settings
 
-_HERE = Path(__file__).parent
 
+@dataclass(frozen=True)
+class Oversight:
+    """What Airflow knows of a run beyond storage, and lets this reader do about it."""
 
-@cache
-def _jinja() -> jinja2.Environment:
-    loader = jinja2.FileSystemLoader(_HERE)
-    jinja = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    jinja.filters |= {"number": "{:,.0f}".format, "percent": "{:.1%}".format, "duration": duration}
-    script = (_HERE / "page.js").read_text()
-    jinja.globals |= {
-        "script": script,
-        "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    }
-    return jinja
+    failures: Sequence[str] = ()
+    warnings: Sequence[str] = ()
+    over: bool = False  # Airflow starts no more of its tasks
+    may_stop: bool = False
+    may_retry: bool = False
 
 
 def render_report(
-    run: RunFolder, settings: Settings, failures: Sequence[str] = (), live: bool = False, version: str | None = None
+    run: RunFolder,
+    settings: Settings,
+    oversight: Oversight | None = None,
+    live: bool = False,
+    version: str | None = None,
 ) -> str:
     """`version` names the one being written, which storage doesn't show yet."""
-    return (
-        _jinja()
-        .get_template("page.html.jinja")
-        .render(v=build_view(run, settings, version), failures=failures, live=live)
-    )
+    view = build_view(run, settings, version)
+    return render("run", v=view, o=oversight or Oversight(() if view.outcome else view.errors), live=live)
 
 
-def render_notice(failures: Sequence[str], notice: str) -> str:
-    return _jinja().get_template("page.html.jinja").render(v=None, failures=failures, notice=notice, live=True)
+def render_notice(notice: str, oversight: Oversight | None = None, live: bool = True) -> str:
+    return render("run", v=None, o=oversight or Oversight(), notice=notice, live=live)

@@ -1,11 +1,13 @@
 """All that the page and `tracemill status` show of a run, read from a bounded number of small files."""
 
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
 from tracemill.dataset.pages.samples import Sample, Samples
+from tracemill.dataset.runs.closing import closed
 from tracemill.dataset.runs.folder import RunFolder
-from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, all_progress, waits
+from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, ServerState, all_progress, waits
 from tracemill.dataset.runs.results import Chunk, Lengths, Outcome, Plan, Projection, Validation
 from tracemill.dataset.runs.settings import Settings
 from tracemill.dataset.sessions import Session, run_sessions
@@ -15,6 +17,7 @@ from tracemill.recipe import Recipe
 
 _MOST_BARS = 60
 _SAMPLED_CHUNKS = 3
+_RECENT_TICKS = 6
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,22 @@ class View:
     damage: str | None = None  # what has become of the version since it was published
     errors: list[str] = field(default_factory=list)  # as far as storage knows
     waits: list[str] = field(default_factory=list)  # for servers
+    servers: list[ServerState] = field(default_factory=list)  # as the running chunks see them
+    closed: str | None = None  # why it admits no more work
     overall: PartProgress = PartProgress("All", 0, 0, 0)
     sources: list[PartProgress] = field(default_factory=list)
     chunks: list[PartProgress] = field(default_factory=list)
     tokens: int = 0  # that have arrived in this run
     tokens_per_second: float = 0
+    kept_share: float | None = None  # of the tokens paid for
     throughput: list[tuple[float, float]] = field(default_factory=list)  # seconds from the first reply, tokens a second
     faults: dict[str, int] = field(default_factory=dict)
     lengths: dict[str, list[tuple[str, int]]] = field(default_factory=dict)
     samples: list[Sample] = field(default_factory=list)
+
+    @property
+    def stalled(self) -> bool:
+        return bool(self.servers) and not any(server.up for server in self.servers)
 
 
 def build_view(run: RunFolder, settings: Settings, version: str | None = None) -> View:
@@ -67,6 +77,7 @@ def build_view(run: RunFolder, settings: Settings, version: str | None = None) -
         outcome=outcome,
         projection=run.read("projection.json", Projection),
         sessions=run_sessions(run),
+        closed=closed(run),
     )
     if outcome and outcome.kind != "trial" and not version:
         view.damage = _damage(read_version(run.storage, outcome.version))
@@ -74,9 +85,10 @@ def build_view(run: RunFolder, settings: Settings, version: str | None = None) -
         return view
     progress, view.waits = all_progress(run), [] if view.version else waits(run)
     live = [p for p in progress if p.live]
-    _add_progress(view, view.plan, progress, sum(p.conversations_per_second for p in live))
+    view.servers = _servers(live)
     view.tokens = sum(p.tokens for p in progress)
-    view.tokens_per_second = sum(p.tokens_per_second for p in live)
+    view.tokens_per_second = 0 if view.stalled else _recent_rate(progress) if live else 0
+    _add_progress(view, view.plan, progress, 0 if view.stalled else sum(p.conversations_per_second for p in live))
     view.throughput = _throughput(progress)
     if live:
         view.validation = None  # an earlier one, from before the run was cleared
@@ -86,10 +98,32 @@ def build_view(run: RunFolder, settings: Settings, version: str | None = None) -
     else:
         view.faults, lengths = sum((Counter(p.faults) for p in progress), Counter[str]()), [p.lengths for p in progress]
         keys = list(run.storage.list(run.key("samples")))[-_SAMPLED_CHUNKS:]
+    kept, paid = sum(p.kept_tokens for p in progress), sum(p.kept_tokens + p.wasted_tokens for p in progress)
+    if view.validation and view.validation.spending:
+        kept, paid = view.validation.spending.published, view.validation.spending.total
+    view.kept_share = kept / paid if paid else None
     view.errors = view.validation.failures if view.validation else sorted({p.error for p in progress if p.error})
     view.lengths = _histograms(lengths)
     view.samples = [row for found in documents.read_all(run.storage, keys, Samples) for row in found.rows]
     return view
+
+
+def _servers(live: list[ChunkProgress]) -> list[ServerState]:
+    """One is up if any chunk reaches it."""
+    merged: dict[str, ServerState] = {}
+    for state in (state for chunk in live for state in chunk.servers):
+        known = merged.get(state.name, ServerState(state.name, False))
+        trouble = "" if (up := known.up or state.up) else state.trouble or known.trouble
+        merged[state.name] = ServerState(state.name, up, trouble, known.requests + state.requests)
+    return list(merged.values())
+
+
+def _recent_rate(progress: list[ChunkProgress]) -> float:
+    now = max(chunk.updated for chunk in progress)
+    first = int(time.time() // TIMELINE_SECONDS) - _RECENT_TICKS
+    since = max(first * TIMELINE_SECONDS, min((chunk.began for chunk in progress if chunk.began), default=now))
+    recent = sum(tokens for chunk in progress for tick, tokens in chunk.timeline.items() if tick >= first)
+    return recent / max(1, now - since)
 
 
 def _damage(version: Version | None) -> str | None:
@@ -108,7 +142,7 @@ def _add_progress(view: View, plan: Plan, progress: list[ChunkProgress], rate: f
 
     remaining = sum(map(left, plan.chunks), Counter[str]())
     for name, counts in plan.sources.items():
-        total = counts.selected * samplings[name].samples
+        total = (counts.selected - plan.held_back.get(name, 0)) * samplings[name].samples
         # Chunks mix the sources, so each gets its share of the pace.
         view.sources.append(
             PartProgress(name, total, total - remaining[name], rate * remaining[name] / (remaining.total() or 1))
@@ -117,9 +151,15 @@ def _add_progress(view: View, plan: Plan, progress: list[ChunkProgress], rate: f
     view.overall = PartProgress("All", total, total - remaining.total(), rate)
     for chunk in plan.chunks:
         known, total = by_index.get(chunk.index), chunk.replies(samplings).total()
-        state = "waiting" if known is None else "silent" if known.state == "running" and not known.live else known.state
-        pace = known.conversations_per_second if known and known.live else 0
+        state = _state(known) if known else "waiting"
+        pace = known.conversations_per_second if known and known.live and rate else 0
         view.chunks.append(PartProgress(f"chunk {chunk.index + 1}", total, total - left(chunk).total(), pace, state))
+
+
+def _state(chunk: ChunkProgress) -> str:
+    if chunk.state == "running" and not chunk.live:
+        return "silent"
+    return "stopped" if chunk.state == "done" and any(chunk.left.values()) else chunk.state
 
 
 def _throughput(progress: list[ChunkProgress]) -> list[tuple[float, float]]:

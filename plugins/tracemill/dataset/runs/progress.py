@@ -15,6 +15,13 @@ _SILENT_SECONDS = 60
 TIMELINE_SECONDS = 5
 
 
+class ServerState(msgspec.Struct, frozen=True):
+    name: str
+    up: bool
+    trouble: str = ""  # why it isn't, if that is known
+    requests: int = 0
+
+
 class ChunkProgress(msgspec.Struct):
     index: int
     state: Literal["running", "done", "failed"] = "running"
@@ -26,10 +33,13 @@ class ChunkProgress(msgspec.Struct):
     slots: int = 0
     tokens_per_second: float = 0
     conversations_per_second: float = 0
+    servers: list[ServerState] = []
     # In all attempts:
     began: float = 0
     tokens: int = 0
     request_seconds: float = 0
+    kept_tokens: int = 0  # of the finished replies that pass the checks
+    wasted_tokens: int = 0  # of the others, and those lost on the way to any
     timeline: dict[int, int] = {}  # tokens, by the tick in which they arrived
     faults: dict[str, int] = {}
     lengths: Lengths = msgspec.field(default_factory=Lengths)
@@ -74,9 +84,3 @@ def waits(run: RunFolder) -> list[str]:
 
 def reset_breaker(run: RunFolder) -> None:
     run.write(BREAKER, BreakerState())
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

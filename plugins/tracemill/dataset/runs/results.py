@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from tracemill.dataset.runs.figures import duration, roughly, span
 from tracemill.recipe.sampling import Sampling
 
 
@@ -89,6 +90,7 @@ class Plan(msgspec.Struct, frozen=True):
     journals: list[str]  # every journal file that planning saw
     mendable: Mendable = Mendable()
     long_first: int = 0  # how many of the last prompts go in the order of their likely length
+    held_back: dict[str, int] = {}  # prompts with work left, in the sources that this run is not to generate
 
     @property
     def totals(self) -> dict[str, int]:
@@ -256,12 +258,14 @@ class Projection(msgspec.Struct, frozen=True):
     bytes: int
     hours: tuple[float, float] | None  # None if the trial's replies were stored already
     sources: dict[str, SourceProjection]
+    likely_tokens: tuple[int, int] | None = None  # the range that holds the true figure 19 times in 20
 
     def __str__(self) -> str:
-        time = f"{self.hours[0]:,.2f} to {self.hours[1]:,.2f} hours" if self.hours else "time not measured"
+        tokens = span(*map(roughly, self.likely_tokens or (self.tokens, self.tokens)))
+        time = span(*(duration(hours * 3600) for hours in self.hours)) if self.hours else "time not measured"
         return (
-            f"{self.prompts:,} prompts, about {self.tokens:,} generated tokens, {time}, "
-            f"{self.bytes / 1e6:,.1f} MB of storage, {self.truncated:.1%} truncated."
+            f"{self.prompts:,} prompts, about {tokens} generated tokens, {time}, "
+            f"{roughly(self.bytes / 1e6)} MB of storage, {self.truncated:.1%} truncated."
         )
 
 

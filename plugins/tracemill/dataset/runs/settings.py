@@ -32,6 +32,11 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     withheld: list[str] = []  # the places in `recipe` whose values are masked
     announces: bool = False  # its version is to get an asset event
     earlier_kwargs_by_source: dict[str, list[dict[str, Any]]] = {}  # for those that have a mode of their own
+    generate_only: list[str] = []  # sources; the others keep the replies that they have
+    overrides: dict[str, tuple[Any, Any]] = {}  # the recipe's value and this run's, by the trigger form's field
+
+    def generates(self, source: str) -> bool:
+        return not self.generate_only or source in self.generate_only
 
     def earlier_kwargs_of(self, source: str) -> list[dict[str, Any]]:
         return self.earlier_kwargs_by_source.get(source, self.earlier_kwargs)

@@ -1,6 +1,7 @@
 """A version's README: the data set card."""
 
 import shlex
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -12,10 +13,14 @@ from tracemill.dataset.versions.trainers import Training
 
 def render_card(manifest: Manifest, root: str, folder: str) -> str:
     """`root`: the data set's URI."""
+    shared = [f"{root}/{shared_key(file)}" for file in manifest.files if file.shared and file.split == "train"]
+    return _template().render(m=manifest, exports=EXPORTS, training=Training, uri=f"{root}/{folder}", shared=shared)
+
+
+@cache
+def _template() -> jinja2.Template:
     jinja = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     jinja.filters["code"] = lambda text: "`" + " ".join(str(text).split()).replace("`", "'").replace("|", "\\|") + "`"
     jinja.filters["number"] = "{:,}".format
     jinja.filters["quote"] = shlex.quote
-    template = jinja.from_string(Path(__file__).with_name("card.md.jinja").read_text())
-    shared = [f"{root}/{shared_key(file)}" for file in manifest.files if file.shared and file.split == "train"]
-    return template.render(m=manifest, exports=EXPORTS, training=Training, uri=f"{root}/{folder}", shared=shared)
+    return jinja.from_string(Path(__file__).with_name("card.md.jinja").read_text())

@@ -1,27 +1,28 @@
 """What sets one version apart from another: its rows, and its settings."""
 
-import hashlib
+import json
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import msgspec
 import pydantic
 
+from tracemill.dataset.storage.tables import values
+from tracemill.dataset.versions.listing import listing
 from tracemill.dataset.versions.manifest import Manifest
 from tracemill.dataset.versions.reader import Version
 from tracemill.recipe import Recipe
 
-_LABELS = ("source", "source_id", "metadata", "reference", "score")
 _PARTS = ("weights", "config", "tokenizer", "template", "flags")
 
 
 class _Marks(NamedTuple):
-    tokens: bytes
-    text: bytes
+    tokens: int
+    text: int
     split: str | None
-    labels: bytes
+    labels: int
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,14 @@ class Difference:
     removed: list[str]
     changed: dict[str, tuple[str, ...]]  # in which of tokens, text, split and labels
     unchanged: int
+
+    @property
+    def account(self) -> list[str]:
+        added, removed, changed = map(len, (self.added, self.removed, self.changed))
+        lines = [f"{added:,} rows added, {removed:,} removed, {changed:,} changed, {self.unchanged:,} the same."]
+        meanings = {"labels": "source, metadata, reference or score", "text": "text alone"}
+        counts = Counter(meanings.get(kinds[0], kinds[0]) for kinds in self.changed.values())
+        return lines + ["Changed: " + "; ".join(f"{n:,} in their {kind}" for kind, n in counts.items())] * bool(counts)
 
     @property
     def replaced(self) -> list[str]:
@@ -54,19 +63,9 @@ def rows_between(old: Version, new: Version) -> Difference:
 
 def _marks(version: Version, skipped: set[tuple[str, str | None]]) -> Iterator[tuple[str, _Marks]]:
     for file in (file for file in version.files("data/") if (file.sha256, file.split) not in skipped):
-        for batch in version.table(file).to_batches(500):
-            rows = batch.drop_columns(["input_ids", "loss_mask", "messages"]).to_pylist()
-            for row, ids, mask in zip(rows, batch["input_ids"], batch["loss_mask"], strict=True):
-                tokens = _short(ids.values.to_numpy().tobytes() + mask.values.to_numpy().tobytes())
-                text, labels = (
-                    _short(msgspec.json.encode(list(map(row.get, names))))
-                    for names in (("reasoning", "content"), _LABELS)
-                )
-                yield row["id"], _Marks(tokens, text, file.split, labels)
-
-
-def _short(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()[:8]
+        for part in listing(version, file, columns := ("id", "tokens", "text", "labels")):
+            for id_, tokens, text, labels in zip(*(values(part[name]) for name in columns), strict=True):
+                yield id_, _Marks(tokens, text, file.split, labels)
 
 
 def settings_between(old: Manifest, new: Manifest) -> dict[str, tuple[Any, Any]]:
@@ -77,6 +76,13 @@ def settings_between(old: Manifest, new: Manifest) -> dict[str, tuple[Any, Any]]
             settings["sources"][label] = "listed"
     before, after = (dict(_flattened("", settings)) for settings in both)
     return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
+
+
+def briefly(value: Any) -> str:
+    """A setting's value, on part of a line."""
+    text = "none" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    text = " ".join(text.split())
+    return text if len(text) <= 60 else f"{text[:28]}...{text[-28:]}"
 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:

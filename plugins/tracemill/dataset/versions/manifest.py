@@ -10,7 +10,7 @@ from tracemill.dataset.runs.results import InputCounts, OutputCounts, ReplaySumm
 from tracemill.dataset.sessions import Session
 
 LATEST = "latest.json"
-SHARED, WITHDRAWN, COUNTS = "files", "withdrawn", "work/counts"
+SHARED, WITHDRAWN, COUNTS, LISTINGS = "files", "withdrawn", "work/counts", "work/listings"
 # The stems of the shards that hold replies.
 TRAIN, VALIDATION, QUARANTINED, LOW_SCORE = "data/train", "data/validation", "quarantine/part", "low-score/part"
 
@@ -140,6 +140,15 @@ def shared_key(file: File) -> str:
 
 def counts_key(shard: File) -> str:
     return f"{COUNTS}/{shard.identity}.parquet"
+
+
+def listing_key(shard: File) -> str:
+    return f"{LISTINGS}/{shard.sha256}.parquet"
+
+
+def derived_keys(file: File) -> tuple[str, str]:
+    """What may have been worked out from it."""
+    return counts_key(file), listing_key(file)
 
 
 def withdrawn_key(version: str) -> str:

@@ -123,7 +123,7 @@ class Version:
 
 def read_version(storage: Storage, name: str) -> Version | None:
     """None if the data set has no such version, or its writing never ended."""
-    return _at(storage, f"versions/{name}/")
+    return version_at(storage, f"versions/{name}/")
 
 
 def latest_version(storage: Storage) -> Version | None:
@@ -154,7 +154,7 @@ def open_version(uri: str, connection: str | None = None, connections: Connectio
     """Given its own URI, or that of its data set."""
     uri = re.sub(r"/(manifest|latest)\.json$", "", uri.rstrip("/"))
     storage = open_storage(uri, connection, connections)
-    version, (root, _, name) = _at(storage, "") or latest_version(storage), uri.rpartition("/versions/")
+    version, (root, _, name) = version_at(storage, "") or latest_version(storage), uri.rpartition("/versions/")
     if version and (version.prefix or not any(file.shared for file in version.manifest.files)):
         return version
     if version or (root and "/" not in name):  # what it needs, or what has become of it, is with its data set
@@ -172,6 +172,6 @@ def open_version(uri: str, connection: str | None = None, connections: Connectio
     )
 
 
-def _at(storage: Storage, prefix: str) -> Version | None:
+def version_at(storage: Storage, prefix: str) -> Version | None:
     manifest = documents.read(storage, f"{prefix}manifest.json", Manifest)
     return Version(storage, prefix, manifest) if manifest else None

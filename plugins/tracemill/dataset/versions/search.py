@@ -49,13 +49,13 @@ class Query:
         if self.ids:
             found &= np.any([pc.is_in(table[name], pa.array(self.ids)).to_numpy() for name in ID_COLUMNS], axis=0)
         if self.reason not in (None, LOW):
-            found &= _any_item(table["reasons"], pc.equal(pc.list_flatten(table["reasons"]), self.reason))
+            found &= any_item(table["reasons"], pc.equal(pc.list_flatten(table["reasons"]), self.reason))
         if self.text:
             texts = (
                 pc.struct_field(pc.list_flatten(table["messages"]), name) for name in ("content", "reasoning_content")
             )
             said, thought = (pc.match_substring(each, self.text, ignore_case=True) for each in texts)
-            found &= _any_item(table["messages"], pc.or_kleene(said, thought))
+            found &= any_item(table["messages"], pc.or_kleene(said, thought))
         return found
 
 
@@ -72,5 +72,5 @@ def find(version: Version, query: Query) -> Iterator[dict[str, Any]]:
                         )
 
 
-def _any_item(lists: pa.ChunkedArray, chosen: pa.ChunkedArray) -> NDArray[np.bool_]:
+def any_item(lists: pa.ChunkedArray, chosen: pa.ChunkedArray) -> NDArray[np.bool_]:
     return np.isin(np.arange(len(lists)), pc.list_parent_indices(lists).filter(chosen).to_numpy())

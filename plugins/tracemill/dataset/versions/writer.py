@@ -16,6 +16,7 @@ from tracemill.dataset.storage import Missing, Storage
 from tracemill.dataset.storage.tables import DamagedTable, read_table, to_parquet
 from tracemill.dataset.versions import vocabulary
 from tracemill.dataset.versions.exports import EXPORTS, REVISION
+from tracemill.dataset.versions.listing import store_listing
 from tracemill.dataset.versions.manifest import SHARED, File, counts_key, measure, shared_key
 from tracemill.dataset.versions.reader import Version
 from tracemill.model.digest import digest
@@ -63,6 +64,7 @@ class VersionWriter:
                 self.add(f"exports/{name}/{file.name}", file)
 
     def _follow(self, shard: File, table: Callable[[], pa.Table]) -> None:
+        store_listing(self._storage, shard, table)
         if shard.split == "train":
             self.counts += _token_counts(self._storage, shard, table, len(self.counts))
         for name in self._exports if shard.split else ():

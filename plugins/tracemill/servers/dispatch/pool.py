@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager, suppress
 
 from filelock import FileLock, Timeout
 
+from tracemill.dataset.runs.progress import ServerState
 from tracemill.errors import FatalError, Stopped, TracemillError
 from tracemill.servers.addresses import Servers, Slot
 from tracemill.servers.backends import connect
@@ -51,6 +52,16 @@ class Pool:
 
     def sessions(self) -> set[str]:
         return {endpoint.session.id for endpoint in self.up}
+
+    def states(self) -> list[ServerState]:
+        def state(slot: Slot) -> ServerState:
+            endpoint, name = self._endpoints.get(slot), self._servers.name(slot)
+            if endpoint and not endpoint.down.done():
+                return ServerState(name, True, requests=len(endpoint.requests))
+            trouble = self._failing[slot][1] if slot in self._failing else endpoint.down.result() if endpoint else ""
+            return ServerState(name, False, trouble.removeprefix(f"{name}: "))
+
+        return list(map(state, self._servers.slots()))
 
     def oldest_request(self) -> float:
         """How many seconds the servers have been working on our oldest request."""

@@ -6,7 +6,7 @@ import re
 import threading
 from dataclasses import replace
 
-from tracemill.dataset.runs.progress import duration
+from tracemill.dataset.runs.figures import duration
 from tracemill.errors import FatalError, Stopped, TracemillError, UsageError
 from tracemill.model.digest import digest
 from tracemill.recipe.launch import Launch

@@ -190,6 +190,7 @@ class Attempt:
 
     async def _share(self) -> None:
         while True:
+            self._reporter.progress.servers = self._pool.states()
             with suppress(StorageError):
                 await asyncio.to_thread(self._exchange_state)
             await asyncio.sleep(SHARE_SECONDS)

@@ -10,8 +10,9 @@ import msgspec
 
 from tracemill.dataset.pages.samples import Quota, Sample, Samples, sample_of
 from tracemill.dataset.records import Prompt, Trace
+from tracemill.dataset.runs.figures import duration
 from tracemill.dataset.runs.folder import RunFolder
-from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, chunk_progress, duration
+from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, chunk_progress
 from tracemill.dataset.runs.results import Chunk
 from tracemill.model.chat import Chat
 from tracemill.recipe.sampling import Sampling
@@ -52,6 +53,8 @@ class Reporter:
     def reply(self, prompt: Prompt, trace: Trace, reasons: Sequence[str], seconds: float) -> None:
         record, progress = trace.generation, self.progress
         progress.request_seconds += seconds
+        progress.kept_tokens += 0 if reasons else record.output_tokens
+        progress.wasted_tokens += record.lost_tokens + (record.output_tokens if reasons else 0)
         progress.lengths.add(record.reasoning_tokens, record.output_tokens)
         for fault in record.faults:
             progress.faults[fault] = progress.faults.get(fault, 0) + 1

@@ -3,7 +3,7 @@
 import logging
 import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -23,7 +23,7 @@ from tracemill.dataset.storage.tables import prompts_in, prompts_of, read_prompt
 from tracemill.errors import FatalError
 from tracemill.model import families
 from tracemill.steps.plan.capacity import chunk_size, mendable
-from tracemill.steps.plan.guard import guard_against_loss, guard_against_redoing
+from tracemill.steps.plan.guard import guard_against_loss, guard_against_redoing, guard_kept_sources
 from tracemill.steps.plan.order import Work, before_the_sorted, in_order, may_sort_by_length
 from tracemill.steps.plan.references import check_references
 from tracemill.steps.plan.selection import select
@@ -52,7 +52,7 @@ def plan(run: Run) -> Plan:
     rules = run.rules(to_mend)
     check_references(run.storage, run.recipe.sources, selection)
     index.judgements.settle(lambda: advance_all(prompts_of(run.storage, selection), index.lookup, rules))
-    work, fresh, mended = _missing_work(run.storage, rules, selection, index)
+    work, fresh, held_back, mended = _missing_work(run.storage, rules, selection, index, run.settings.generates)
     by_source = Counter({name: source.selected for name, source in counts.items()})
     state, staged, settings = DatasetState(run.storage), run.staged(), run.settings
     notes = state.notes()
@@ -61,6 +61,7 @@ def plan(run: Run) -> Plan:
     now = fingerprints(settings.model, run.recipe.sampling.seed, settings.epoch, inputs)
     if not settings.trial:
         guard_against_loss(run.recipe, settings.scheduled, state.published_selection(), by_source)
+    guard_kept_sources(settings, state, by_source, fresh)
     guard_against_redoing(run.recipe, settings, notes, now, by_source - fresh, fresh, mended)
     _warn_of_unparsed_calls(run)
     size = chunk_size(run.recipe, run.servers, len(work.place))
@@ -76,7 +77,8 @@ def plan(run: Run) -> Plan:
         sampled=sorted({*notes.sampled, *(each.source for each in staged if each.sampled)}),
     )
     in_sorted_stretch = left - before_the_sorted(left) if may_sort_by_length(run.recipe) else 0
-    return run.folder.write_once("plan.json", Plan(counts, selection, chunks, files, to_mend, in_sorted_stretch))
+    planned = Plan(counts, selection, chunks, files, to_mend, in_sorted_stretch, dict(held_back))
+    return run.folder.write_once("plan.json", planned)
 
 
 def _warn_of_unparsed_calls(run: Run) -> None:
@@ -97,10 +99,14 @@ def _warn_of_unparsed_calls(run: Run) -> None:
 
 
 def _missing_work(
-    storage: Storage, rules: dict[str, Rules], selection: list[str], index: journal.Index
-) -> tuple[Work, Counter[str], bool]:
-    """The unfinished prompts, how many of each source's have no reply that counts, and if a wrong prompt is why."""
-    fresh, start, mended = Counter[str](), 0, False
+    storage: Storage, rules: dict[str, Rules], selection: list[str], index: journal.Index, wanted: Callable[[str], bool]
+) -> tuple[Work, Counter[str], Counter[str], bool]:
+    """The unfinished prompts of the `wanted` sources.
+
+    Also, by source: how many have no reply that counts, and how many unfinished ones are not wanted. Last, whether a
+    wrong prompt is why a reply doesn't count.
+    """
+    fresh, held_back, start, mended = Counter[str](), Counter[str](), 0, False
     journals: dict[tuple[str, ...], int] = {(): 0}
     files: set[str] = set()
     parts, sources = [], {label: number for number, label in enumerate(rules)}
@@ -117,11 +123,14 @@ def _missing_work(
             index.wrong_prompts = 0
             own = rules[prompt.source]
             if Request in [type(advance(prompt, sample, lookup, own)) for sample in range(own.sampling.samples)]:
+                fresh[prompt.source] += not files or index.wrong_prompts > 0
+                mended |= index.wrong_prompts > 0
+                if not wanted(prompt.source):
+                    held_back[prompt.source] += 1
+                    continue
                 first_key, turns = int(own.key(prompt, 0, None, 0, 0)[:16], 16), len(prompt.script.follow_ups) + 1
                 needs = journals.setdefault(tuple(sorted(files)), len(journals))
                 found.append((row, first_key, sources[prompt.source], turns, needs))
-                fresh[prompt.source] += not files or index.wrong_prompts > 0
-                mended |= index.wrong_prompts > 0
         columns = np.array(found, _FOUND)
         conversations, answered = (table[name].to_numpy()[columns["row"]] for name in ("exact", "answered"))
         parts.append((columns["row"] + start, conversations, answered, columns))
@@ -137,7 +146,7 @@ def _missing_work(
         columns["needs"],
         [*journals],
     )
-    return work, fresh, mended
+    return work, fresh, held_back, mended
 
 
 def _write_chunks(

@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 
 from tracemill.dataset.runs.settings import Settings
-from tracemill.dataset.state import ARGUMENTS, Notes
+from tracemill.dataset.state import ARGUMENTS, DatasetState, Notes
 from tracemill.dataset.versions.manifest import Manifest
 from tracemill.errors import FatalError
 from tracemill.model.digest import digest
@@ -83,3 +83,16 @@ def guard_against_loss(recipe: Recipe, scheduled: bool, published: Manifest | No
             f"This scheduled run {news} If you mean that, start a run by hand, or raise max_loss.{renamed}"
         )
     log.warning("This run %s", news)
+
+
+def guard_kept_sources(settings: Settings, state: DatasetState, selected: Counter[str], fresh: Counter[str]) -> None:
+    """A run that generates only some sources promises that the others keep their rows."""
+    published = state.published_selection() if settings.generate_only else None
+    for source in published.sources if published else ():
+        name, finished = source.name, source.input.selected - source.output.pending
+        if not settings.generates(name) and (lost := min(finished - (selected[name] - fresh[name]), fresh[name])) > 0:
+            raise FatalError(
+                f"Source {name} can't keep its rows: {lost:,} of its prompts have no reply under this run's settings. "
+                "A refresh, other sampling, another model or an edited source does that. Generate it too, or undo "
+                "the change."
+            )

@@ -1,19 +1,47 @@
 """What a trial says about the full run."""
 
+import math
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import all_progress
 from tracemill.dataset.runs.results import Projection, SourceProjection, Validation
+from tracemill.dataset.storage.tables import read_table
 from tracemill.dataset.versions.manifest import Manifest
+
+_DEVIATIONS = 2.2
+_ASSUMED_ROWS = 4  # a few rows seldom show the long tail, so as many again are taken to vary by their whole mean
+
+
+def likely_range(total: int, sources: Iterable[tuple[NDArray[np.float64], int]]) -> tuple[int, int]:
+    """`sources`: the tokens of each sampled prompt, and how many prompts there are in all."""
+    variance = 0.0
+    for tokens, prompts in sources:
+        if count := len(tokens):
+            spread = (count * tokens.var() + _ASSUMED_ROWS * tokens.mean() ** 2) / (count - 1 + _ASSUMED_ROWS)
+            variance += prompts * max(0, prompts - count) * spread / count
+    # As a factor, since lengths are skewed: a sample falls far short more often than it goes far over.
+    factor = math.exp(_DEVIATIONS * math.sqrt(variance) / max(1, total))
+    return round(total / factor), round(total * factor)
 
 
 def project(run: RunFolder, validation: Validation, manifest: Manifest) -> Projection:
-    sources = {}
+    rows = read_table(run.storage, validation.verdicts, ["source", "conversation_id", "output_tokens"])
+    by_prompt = rows.group_by(["source", "conversation_id"]).aggregate([("output_tokens", "sum")])
+    sources, sampled = {}, []
     for name, counts in run.plan().sources.items():
         seen, prompts = validation.sources[name], counts.selected + counts.filtered_by.get("trial", 0)
         scale = prompts / max(1, counts.selected - seen.pending)
         truncated = seen.truncated / max(1, seen.rows)
         sources[name] = SourceProjection(prompts, round(seen.generated_tokens * scale), truncated)
+        own = by_prompt.filter(pc.equal(by_prompt["source"], name))
+        sampled.append((own["output_tokens_sum"].to_numpy().astype(np.float64), prompts))
     tokens = sum(source.tokens for source in sources.values())
+    least, most = likely_range(tokens, sampled)
     prompts = sum(source.prompts for source in sources.values())
     truncated = sum(source.truncated * source.prompts for source in sources.values()) / prompts
 
@@ -29,5 +57,5 @@ def project(run: RunFolder, validation: Validation, manifest: Manifest) -> Proje
         # busy at the speed of one of its requests.
         slow = made / (max(chunk.updated for chunk in progress) - min(chunk.began for chunk in progress))
         fast = max(chunk.slots for chunk in progress) * made / sum(chunk.request_seconds for chunk in progress)
-        hours = (tokens / max(fast, slow) / 3600, tokens / slow / 3600)
-    return Projection(prompts, tokens, truncated, size, hours, sources)
+        hours = (least / max(fast, slow) / 3600, most / slow / 3600)
+    return Projection(prompts, tokens, truncated, size, hours, sources, (least, most))

@@ -47,9 +47,10 @@ def validate(run: Run) -> Validation:
     total, by_source = count_rows(verdicts, {s.label: conversations[s.label] for s in run.recipe.sources})
     latest = version.manifest if version else None
     scores = {name: counted.scores for name, counted in conversations.items()}
-    failures = failed_gates(
-        run.recipe.validation, run.settings.model, closed(run.folder), total, by_source, replay, latest, scores
-    )
+    ended = closed(run.folder)
+    if plan.held_back and not any(run.settings.generates(name) and each.pending for name, each in by_source.items()):
+        ended = ended or f"it was to generate only {', '.join(run.settings.generate_only)}"
+    failures = failed_gates(run.recipe.validation, run.settings.model, ended, total, by_source, replay, latest, scores)
     warnings = list[str]()
     if run.settings.trial and total.published and not total.pending:  # its few rows prove little either way
         failures, warnings = [], failures

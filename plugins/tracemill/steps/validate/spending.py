@@ -69,7 +69,7 @@ def length_bias(plan: Plan, total: OutputCounts, begun: int) -> str | None:
             f"It leans towards short replies: beside its {rows:,} rows, {begun:,} replies were begun and not finished, "
             "and those tend to be long."
         )
-    if 0 < total.pending < plan.long_first:
+    if 0 < total.pending - sum(plan.held_back.values()) < plan.long_first:
         sentences.append(
             f"The run's last {plan.long_first:,} prompts went likely longest first, so of those it has more than its "
             "share of long replies."

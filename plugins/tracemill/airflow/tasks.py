@@ -1,0 +1,133 @@
+"""What Airflow's database says of a DAG's runs and tasks, in a user's words, and the clearing that the buttons do."""
+
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from airflow.models import DagModel, DagRun, Log, TaskInstance
+from airflow.models.dagbag import DBDagBag
+from airflow.models.taskinstance import clear_task_instances
+from airflow.models.xcom import XComModel
+from airflow.utils.session import create_session
+from airflow.utils.state import State
+from sqlalchemy import select
+
+from tracemill.airflow.dags import BROKEN
+from tracemill.airflow.operators import FAILURE_KEY, RUN_KEY
+from tracemill.dataset.runs.folder import RunRef
+
+_GENERATE, _VALIDATE, _FINISH, _PREPARE = (f"{step}Operator" for step in ("Generate", "Validate", "Finish", "Prepare"))
+_IN_TROUBLE = ("failed", "upstream_failed", "up_for_retry")
+_MOST_ALERTS, _MOST_NAMES = 5, 8
+
+
+@dataclass(frozen=True)
+class RunState:
+    ref: RunRef | None = None
+    state: str | None = None  # None if Airflow has no such run
+    ours: bool = False  # it has a PrepareOperator
+    failures: Sequence[str] = ()
+    retries: Sequence[str] = ()  # of tasks that failed and will be tried again
+    paused: bool = False
+    next_slot: str | None = None
+
+    @property
+    def over(self) -> bool:
+        return self.state in ("failed", "success")
+
+
+def run_state(dag_id: str, run_id: str) -> RunState:
+    with create_session() as session:
+        state = session.scalar(select(DagRun.state).where(DagRun.dag_id == dag_id, DagRun.run_id == run_id))
+        dag = session.get(DagModel, dag_id)
+        notes = session.execute(
+            select(XComModel.key, XComModel.task_id, XComModel.map_index, XComModel.value).where(
+                XComModel.dag_id == dag_id, XComModel.run_id == run_id, XComModel.key.in_([RUN_KEY, FAILURE_KEY])
+            )
+        ).all()
+        tasks = session.execute(
+            select(TaskInstance.task_id, TaskInstance.map_index, TaskInstance.state, TaskInstance.operator)
+            .where(TaskInstance.dag_id == dag_id, TaskInstance.run_id == run_id)
+            .order_by(TaskInstance.end_date)
+        ).all()
+        paused, slot = (dag.is_paused, dag.next_dagrun_create_after) if dag else (False, None)
+    causes = {(n.task_id, n.map_index): str(XComModel.deserialize_value(n)) for n in notes if n.key == FAILURE_KEY}
+    failed = [task for task in tasks if task.state == "failed"]
+    failed = [task for task in failed if task.operator != _FINISH] or failed  # it only repeats an earlier one's cause
+    return RunState(
+        ref=next(_refs(note for note in notes if note.key == RUN_KEY), None),
+        state=state,
+        ours=any(task.operator == _PREPARE for task in tasks),
+        failures=_alerts(failed, causes, "failed"),
+        retries=_alerts([task for task in tasks if task.state == "up_for_retry"], causes, "will be tried again"),
+        paused=paused,
+        next_slot=f"{slot:%Y-%m-%d %H:%M} UTC" if slot else None,
+    )
+
+
+def _alerts(tasks: Sequence[Any], causes: dict[tuple[str, int], str], verb: str) -> list[str]:
+    """One for each cause. Tasks that meet the same outage differ only in how long they have waited."""
+    groups = defaultdict(list)
+    for task in tasks:
+        cause = causes.get((task.task_id, task.map_index), "It was stopped, or its log says why.")
+        groups[re.sub(r"\d+ s\b", "", cause).partition("(server.outage_timeout)")[0]].append((task, cause))
+    alerts = []
+    for group in list(groups.values())[:_MOST_ALERTS]:
+        chunks = [str(n + 1) for n in sorted(t.map_index for t, _ in group if t.operator == _GENERATE) if n >= 0]
+        names = list(dict.fromkeys(t.task_id for t, _ in group if t.operator != _GENERATE or t.map_index < 0))
+        if chunks:
+            more = f" and {len(chunks) - _MOST_NAMES:,} more" * (len(chunks) > _MOST_NAMES)
+            names.insert(0, f"Chunk{'s' * (len(chunks) > 1)} {', '.join(chunks[:_MOST_NAMES])}{more}")
+        alerts.append(f"{' and '.join(names)} {verb}: {group[-1][1]}")
+    return alerts
+
+
+def _refs(notes: Any) -> Iterator[RunRef]:
+    for note in notes:
+        value: Any = XComModel.deserialize_value(note)
+        if isinstance(value, dict) and value.keys() == RunRef.__annotations__.keys():
+            yield RunRef(uri=value["uri"], connection=value["connection"], run=value["run"])
+
+
+@dataclass(frozen=True)
+class DagFacts:
+    recipe: str | None  # the path that its PrepareOperator has
+    broken: str | None  # what is wrong with that recipe
+    last_run: RunRef | None
+
+
+def dag_facts(dag_id: str) -> DagFacts:
+    with create_session() as session:
+        dag = DBDagBag(load_op_links=False).get_latest_version_of_dag(dag_id, session=session)
+        newest = select(XComModel.value).where(XComModel.dag_id == dag_id, XComModel.key == RUN_KEY)
+        last_run = next(_refs(session.execute(newest.order_by(XComModel.timestamp.desc()).limit(1))), None)
+    prepare = next((task for task in (dag.tasks if dag else ()) if task.task_type == _PREPARE), None)
+    broken = textwrap.dedent(dag.doc_md or "") if dag and BROKEN in dag.tags else None
+    return DagFacts(getattr(prepare, "recipe", None), broken, last_run)
+
+
+def clear_for_another_try(dag_id: str, run_id: str, unfinished: Collection[int], event: str, user: str) -> None:
+    """Clear what has failed, the `unfinished` chunks that will not run again by themselves, and all that follows those.
+
+    A task that is running, or has yet to, is left alone.
+    """
+    with create_session() as session:
+        run = session.scalars(select(DagRun).where(DagRun.dag_id == dag_id, DagRun.run_id == run_id)).one()
+        dag = DBDagBag(load_op_links=False).get_dag_for_run(run, session=session)
+        idle = [t for t in run.get_task_instances(session=session) if t.state in (*State.finished, "up_for_retry")]
+        # Marking a run failed or successful ends its tasks in whatever state, and their work undone.
+        marked = run.state in ("failed", "success")
+        first = [
+            task
+            for task in idle
+            if task.state in _IN_TROUBLE
+            or (marked and task.operator == _VALIDATE)
+            or (marked and task.operator == _GENERATE and task.map_index in unfinished)
+        ]
+        names = {task.task_id for task in first if dag and dag.has_task(task.task_id)}
+        later = {id_ for name in names if dag for id_ in dag.get_task(name).get_flat_relative_ids(upstream=False)}
+        clear_task_instances([task for task in idle if task in first or task.task_id in later], session)
+        session.add(Log(event, owner=user, dag_id=dag_id, run_id=run_id))

@@ -1,0 +1,47 @@
+"""The command that serves a data set's pages without Airflow."""
+
+import asyncio
+import socket
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from tracemill.cli.terminal import say
+from tracemill.cli.versions import Connection, Uri, storage_around
+from tracemill.errors import FatalError, UsageError
+
+_OWN_NAMES = ("127.0.0.1", "localhost")
+
+
+def browse(
+    uri: Uri,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8090,
+    connection: Connection = None,
+) -> None:
+    """Look through a data set's versions, rows and runs in a web browser, on loopback. Ctrl-C stops it."""
+    from aiohttp import web
+
+    from tracemill.dataset.pages.rendering import HEADERS
+    from tracemill.dataset.pages.site import DRAWING, Site
+    from tracemill.dataset.state import DATASET
+
+    storage = storage_around(uri, connection)
+    if not storage.exists(DATASET) and not storage.folders("versions"):
+        raise UsageError(f"There is no data set at {storage.uri}. Give <output.uri>/<name>.")
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError:
+        raise FatalError(f"Port {port} can't be used. Choose another with --port.") from None
+
+    async def page(request: web.Request) -> web.Response:
+        if request.url.host not in _OWN_NAMES:  # another site can point its own name at loopback
+            raise web.HTTPForbidden(text=f"Open this page as {' or '.join(_OWN_NAMES)}.")
+        status, html = await asyncio.wrap_future(DRAWING.submit(Site(storage, connection).page, dict(request.query)))
+        return web.Response(status=status, text=html, content_type="text/html", headers=HEADERS)
+
+    app = web.Application()
+    app.router.add_get("/", page)
+    say(f"{storage.uri} is at http://127.0.0.1:{listener.getsockname()[1]}", "bold")
+    with suppress(KeyboardInterrupt):
+        web.run_app(app, sock=listener, print=None, access_log=None, shutdown_timeout=1)

@@ -1,0 +1,98 @@
+"""A shard's listing: a small file beside it, from which rows are found and compared without reading their replies."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tracemill.dataset.records import LISTING, QUARANTINE
+from tracemill.dataset.storage import Missing, Storage
+from tracemill.dataset.storage.tables import DamagedTable, read_table, to_parquet, values
+from tracemill.dataset.versions.manifest import File, listing_key
+from tracemill.dataset.versions.reader import Version
+
+TITLE_LENGTH = 200
+_LABELS = ("source", "source_id", "metadata", "reference", "score")
+_BATCH_ROWS = 500
+
+
+def store_listing(storage: Storage, shard: File, table: Callable[[], pa.Table]) -> None:
+    if not storage.exists(listing_key(shard)):
+        parts = [_listed(batch, LISTING.names).cast(LISTING) for batch in filter(len, table().to_batches(_BATCH_ROWS))]
+        storage.put(listing_key(shard), to_parquet(pa.concat_tables([LISTING.empty_table(), *parts]).combine_chunks()))
+
+
+def listing(version: Version, shard: File, columns: Sequence[str]) -> Iterator[pa.Table]:
+    """In the shard's order. The column `reply`, or a listing that is missing, takes reading the shard itself."""
+    try:
+        stored = None if "reply" in columns else read_table(version.storage, listing_key(shard), columns)
+    except (Missing, DamagedTable):
+        stored = None
+    if stored is not None:
+        yield stored
+        return
+    needed = {need for name in columns for need in (_DERIVED[name][0] if name in _DERIVED else [name])} | {"id"}
+    with version.parquet(shard) as file:
+        present = [name for name in file.schema_arrow.names if name in needed]
+        for batch in file.iter_batches(_BATCH_ROWS, columns=present, use_threads=False):
+            yield _listed(batch, columns)
+
+
+def _listed(rows: pa.RecordBatch, columns: Sequence[str]) -> pa.Table:
+    for name in {"reasons", *_LABELS} - set(rows.schema.names):
+        kind = QUARANTINE.field(name).type
+        rows = rows.append_column(name, pa.repeat(pa.scalar([] if name == "reasons" else None, kind), len(rows)))
+    return pa.table({name: _DERIVED[name][1](rows) if name in _DERIVED else rows[name] for name in columns})
+
+
+def _said(rows: pa.RecordBatch, roles: Sequence[str], field: str = "content") -> pa.ListArray:
+    """Each row's messages in these roles."""
+    messages = rows["messages"].flatten()
+    chosen = pc.is_in(messages.field("role"), pa.array(roles))
+    ends = rows["messages"].offsets.to_numpy()
+    offsets = np.cumsum([0, *chosen.to_numpy(zero_copy_only=False)], dtype=np.int32)[ends - ends[0]]
+    return pa.ListArray.from_arrays(offsets, messages.field(field).filter(chosen).fill_null(""))
+
+
+def _title(rows: pa.RecordBatch) -> pa.Array:
+    said = _said(rows, ["user"])
+    ends = said.offsets.to_numpy()
+    last = said.values.take(pa.array(ends[1:] - 1, mask=ends[1:] == ends[:-1]))
+    return pc.utf8_slice_codeunits(last.fill_null(""), 0, TITLE_LENGTH)
+
+
+def _reply(rows: pa.RecordBatch) -> pa.Array:
+    texts = (pc.binary_join(_said(rows, ["assistant"], field), "\n") for field in ("reasoning_content", "content"))
+    return pc.binary_join_element_wise(*texts, "\n")
+
+
+def _checksums(*columns: pa.Array) -> NDArray[np.uint32]:
+    """Of each row's lists or texts."""
+    sums = [0] * len(columns[0])
+    for column in columns:
+        ends = np.frombuffer(column.buffers()[1], np.int32)[column.offset :][: len(column) + 1].tolist()
+        items = column.values.to_numpy() if pa.types.is_list(column.type) else memoryview(column.buffers()[2] or b"")
+        # One is added, so that text which moves from one column to the next is a change.
+        sums = [zlib.crc32(items[start:end], crc + 1) for crc, (start, end) in zip(sums, pairwise(ends), strict=True)]
+    return np.array(sums, np.uint32)
+
+
+def _labels(rows: pa.RecordBatch) -> NDArray[np.uint32]:
+    labels = zip(*(values(pa.chunked_array([rows[name]])) for name in _LABELS), strict=True)
+    return np.array([zlib.crc32(msgspec.json.encode(row)) for row in labels], np.uint32)
+
+
+# The shard's columns that each is made from, and how.
+_DERIVED: dict[str, tuple[Sequence[str], Callable[[pa.RecordBatch], object]]] = {
+    "title": (["messages"], _title),
+    "prompt": (["messages"], lambda rows: pc.binary_join(_said(rows, ["system", "developer", "user", "tool"]), "\n")),
+    "reply": (["messages"], _reply),
+    "tokens": (["input_ids", "loss_mask"], lambda rows: _checksums(rows["input_ids"], rows["loss_mask"])),
+    "text": (["reasoning", "content"], lambda rows: _checksums(rows["reasoning"], rows["content"])),
+    "labels": (_LABELS, _labels),
+}

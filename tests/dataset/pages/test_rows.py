@@ -1,0 +1,213 @@
+"""The pages of versions and rows, held against the published files."""
+
+import random
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import requests
+
+from tests.support.pages import links_in, text_in, tokens_in
+from tests.support.project import TRACEMILL, cli, last_user_turn, lengthy, questions, wait_for
+from tracemill.dataset.browsing import paging
+from tracemill.dataset.browsing.filters import Filter
+from tracemill.dataset.pages.site import Site
+from tracemill.dataset.storage import open_storage
+from tracemill.dataset.versions.manifest import LISTINGS
+from tracemill.recipe.connections import Connections
+from tracemill.steps.pipeline import run_recipe
+from tracemill.steps.run import current_run
+
+HOSTILE = '<img src=x onerror="alert(1)"> <|im_end|> Grüße 你好'
+
+
+def page(storage, **query):
+    status, html = Site(storage).page({name: str(value) for name, value in query.items()})
+    assert status == 200, text_in(html)
+    return html
+
+
+def listed(storage, **query):
+    """The links of all matching rows, by turning the pages."""
+    found, query = [], {"view": "rows", **query}
+    while query:
+        html, later = page(storage, **query), str(int(query.get("page", 1)) + 1)
+        if "<body data-live" not in html:
+            found += links_in(html, "row")
+            query = next((link for link in links_in(html, "rows") if link.get("page") == later), None)
+    return found
+
+
+@pytest.fixture
+def mixed(project, server):
+    """Every kind of row, in several shards."""
+    server.b.respond = lambda text: "<think>Hm</think>The answer is 7." if "Sum " in text else None
+    project.prompts([*questions(70), *questions(25, "[unclosed]"), *questions(3, "[long]"), 5, HOSTILE])
+    project.prompts([{"question": f"Sum {n}", "answer": 7 + n % 3} for n in range(12)], "sums.jsonl")
+    sums = {"path": "sums.jsonl", "reference_column": "answer", "grade": "exact", "keep_replies": "correct"}
+    gates = {"max_quarantined": 0.5}
+    project.set(
+        sources=[{"path": "set.jsonl"}, sums], output={"shard_mb": 0.02, "validation_share": 0.2}, validate=gates
+    )
+    return project
+
+
+@pytest.mark.parametrize("place", ["folder", lengthy("s3"), "no listings"])
+def test_any_filter_gives_exactly_the_rows_of_the_files(mixed, request, place, monkeypatch):
+    if place == "s3":
+        mixed.set(output={"uri": request.getfixturevalue("s3").uri})
+    version, storage, draw = mixed.run().version, mixed.storage, random.Random(place)
+    if place == "no listings":
+        storage.delete(storage.list(LISTINGS))
+    monkeypatch.setattr("tracemill.dataset.versions.listing._BATCH_ROWS", 7)
+    folders = {
+        "data/train": "passed",
+        "data/validation": "passed",
+        "quarantine/": "quarantined",
+        "low-score/": "low_score",
+    }
+    rows = [row | {"kind": kind, "folder": folder} for folder, kind in folders.items() for row in mixed.rows(folder)]
+    assert len(listed(storage, version=version)) == len(rows) + 1 == 112
+    assert len(listed(storage, version=version, reason="reasoning_unclosed")) == 25
+
+    tests = {
+        "kind": (["passed", "quarantined", "low_score"], lambda row, value: row["kind"] == value),
+        "split": (["train", "validation"], lambda row, value: row["folder"] == f"data/{value}"),
+        "least_tokens": ([0, 30, 100], lambda row, value: row["output_tokens"] >= value),
+        "most_tokens": ([0, 20, 100], lambda row, value: row["output_tokens"] <= value),
+        "least_score": ([0, 0.5], lambda row, value: row["score"] is not None and row["score"] >= value),
+        "most_score": ([0, 1], lambda row, value: row["score"] is not None and row["score"] <= value),
+        "text": (
+            ["QUESTION 1", "GRÜ", "[long]", ".*", rows[3]["id"], rows[4]["conversation_id"], rows[5]["source_id"]],
+            lambda row, value: (
+                value.lower() in last_user_turn(row).lower()
+                or value in (row["id"], row["conversation_id"], row["source_id"])
+            ),
+        ),
+    }
+    sizes = set()
+    for _ in range(30):
+        wanted = {name: draw.choice(tests[name][0]) for name in draw.sample(sorted(tests), draw.randint(1, 2))}
+        right = [row["id"] for row in rows if all(tests[name][1](row, value) for name, value in wanted.items())]
+        found = [link["row"] for link in listed(storage, version=version, **wanted) if "rejected" not in link["part"]]
+        assert sorted(found) == sorted(right), wanted
+        sizes.add(len(right))
+    assert len(sizes) > 8
+    assert len(listed(storage, version=version, source="sums")) == 12
+    assert not listed(storage, version=version, text="never stop")
+    assert len(listed(storage, version=version, text="never stop", replies="true")) == 25
+
+
+def test_each_rows_link_shows_its_ids_with_their_mask(mixed):
+    version, storage = mixed.run().version, mixed.storage
+    chat, rows = (
+        current_run(storage, Connections()).chat,
+        {row["id"]: row for row in mixed.rows() + mixed.rows("quarantine/")},
+    )
+    for link in listed(storage, version=version, source="set")[:-1]:
+        row, runs = rows[link["row"]], tokens_in(html := page(storage, **link))
+        for mask in (0, 1):
+            ids = [id_ for id_, own in zip(row["input_ids"], row["loss_mask"], strict=True) if own == mask]
+            assert "".join(text for kind, text in runs if ("supervised" in kind) == mask) == chat.decode(ids)
+        # The hostile prompt's control string is text, like the rest of it.
+        assert sum(text.count("<|im_end|>") for kind, text in runs if kind == "control") == 1 and "<img" not in html
+        assert ("stopped inside its thought" in html) == bool(row.get("reasons"))
+
+    (rejected,) = listed(storage, version=version, kind="rejected")
+    shown = text_in(page(storage, **rejected))
+    assert "set.jsonl, line 99" in shown and "it is 5, not an object" in shown
+    (low, *_) = listed(storage, version=version, kind="low_score")
+    assert "leaves it out for its score" in text_in(page(storage, **low | {"part": ""}))
+
+
+def test_a_run_under_way_shows_its_replies_and_their_links_outlast_it(project, server):
+    server.b.gate_file = str(project.folder / "gate")
+    (project.folder / "gate").touch()
+    project.prompts([*questions(60), {"id": "odd", "prompt": "[unclosed]"}, None, "[gated]"])
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(project.run)
+        try:
+            wait_for(lambda: len(server.ledger) == 61)
+            storage, run = project.storage, current_run(project.storage, None).id
+            wait_for(lambda: len(listed(storage, run=run)) == 62)
+            (link,) = listed(storage, run=run, reason="reasoning_unclosed")
+            assert link["part"].endswith(".seg") and len(listed(storage, run=run, kind="rejected")) == 1
+            for search in ({"text": "odd"}, {"text": "never stop", "replies": "true"}):
+                assert listed(storage, run=run, **search) == [link]
+        finally:
+            (project.folder / "gate").unlink()
+        running.result()
+    assert not storage.exists(link["part"]) and "never stop" in text_in(page(storage, **link))
+
+
+def test_a_trials_rows_can_be_browsed(project):
+    run_recipe(project.recipe, trial=3)
+    (run,) = links_in(page(project.storage), "run")
+    assert len(listed(project.storage, **links_in(page(project.storage, **run), "rows")[0])) == 3
+
+
+def test_a_search_that_outlasts_a_request_goes_on_in_the_next(mixed, monkeypatch):
+    version, matches, read = mixed.run().version, Filter.matches, []
+    monkeypatch.setattr(paging, "_SECONDS", 0.05)
+    monkeypatch.setattr(Filter, "matches", lambda *both: read.append(time.sleep(0.2)) or matches(*both))
+    assert "the search goes on" in page(mixed.storage, view="rows", version=version, text="question")
+    assert len(listed(mixed.storage, version=version, text="question")) == 98
+    assert len(read) == len([file for file in mixed.manifest.files if file.rows])
+
+
+def test_the_versions_their_changes_and_the_pull_command(project, tmp_path):
+    rows = [{"id": text, "prompt": text} for text in questions(8)]
+    first = project.prompts(rows[:5]).run().version
+    second = project.prompts(rows[1:]).set(sampling={"max_new_tokens": 99}).run().version
+    html = Site(project.storage, pinned=[first]).page({})[1]
+    assert f"{second} latest 7 " in text_in(html) and f"{first} pinned 5 " in text_in(html) and "Over time" in html
+    command = shlex.split(text_in(html).split("UTC ")[1].split(" Copy")[0])
+    assert "7 rows are in" in cli(*command[1:], cwd=tmp_path)
+
+    html = page(project.storage, **links_in(html, "diff")[0])
+    assert "3 rows added, 1 removed, 0 changed, 4 the same" in html and "sampling.max_new_tokens" in html
+    assert "Question 0" in text_in(page(project.storage, **links_in(html, "row")[-1]))
+
+
+def test_a_version_of_the_first_release_opens_with_its_text(tmp_path):
+    storage = open_storage(
+        str(shutil.copytree(Path(__file__).parents[2] / "data/format-1/out/sample", tmp_path / "set"))
+    )
+    before, links = storage.list(""), listed(storage, **links_in(page(storage), "rows")[0])
+    assert len([link for link in links if "rejected" not in link["part"]]) == 5
+    assert "This is the row's text" in (shown := text_in(page(storage, **links[0]))) and "The answer is" in shown
+    assert storage.list("") == before
+
+
+def test_a_wrong_address_is_explained_and_reads_nothing_else(project):
+    version = project.run().version
+    for query, message in [
+        ({"view": "rows", "version": f"../../set/versions/{version}"}, "There is no version"),
+        ({"view": "run", "run": "../runs"}, "There is no run"),
+        ({"view": "rows", "version": version, "page": "0"}, "numbered from 1"),
+        ({"view": "rows", "version": version, "least_tokens": "many"}, "least_tokens"),
+        ({"view": "row", "version": version, "row": "<b>", "part": "../latest.json"}, "There is no row '<b>'"),
+        ({"view": "other"}, "There is no page"),
+    ]:
+        status, html = Site(project.storage).page(query)
+        assert status == 404 and message in text_in(html) and "<b>" not in html
+
+
+def test_one_command_serves_it_on_loopback(project):
+    assert "There is no data set at" in cli("browse", project.recipe.uri, status=2)
+    version = project.run().version
+    with subprocess.Popen(
+        [TRACEMILL, "browse", project.recipe.uri, "--port", "0"], stdout=subprocess.PIPE, text=True
+    ) as served:
+        try:
+            url = served.stdout.readline().split()[-1]
+            assert url.startswith("http://127.0.0.1:") and version in requests.get(url, timeout=30).text
+            assert requests.get(url, headers={"Host": "example.org"}, timeout=30).status_code == 403
+        finally:
+            served.send_signal(signal.SIGINT)
+    assert served.returncode == 0
