@@ -64,6 +64,7 @@ def test_trigger_watch_retry_and_publish(airflow, page):
     log_in(page, airflow, run.dag)
     page.get_by_test_id("trigger-dag-button").click()
     expect(page.get_by_text("Trial: rows of each source")).to_be_visible()
+    expect(page.get_by_text("As in the recipe", exact=True)).to_be_visible()
     shoot(page, "form")
     # The form that is open knows nothing of this edit.
     run.project.prompts(["Added late"], "late.jsonl").set(sources=[{"path": "browser.jsonl"}, {"path": "late.jsonl"}])
@@ -183,6 +184,7 @@ def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     assert page.evaluate("navigator.clipboard.readText()").endswith("--export speculators --connection lake")
     shoot(page, "versions")
     tab.get_by_role("link", name=project.manifest.version).click()
+    expect(tab.locator("#rows")).to_contain_text("Rows 1 to 50 of 60")
     shoot(page, "rows")
     tab.get_by_role("link", name="Next").first.click()
     expect(tab.locator("#rows")).to_contain_text(re.compile(r"Rows 51 to 60 of 60.*line 58\s+it is 5", re.S))
@@ -198,6 +200,7 @@ def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     page.goto(f"{airflow.url}/dags/tracemill_broken/plugin/dataset")
     errors = tab.get_by_role("alert").inner_text().splitlines()
     assert len(errors) == 4 and "  samplng: unknown key. Did you mean sampling?" in errors
+    assert any(line.startswith("  <img src=x>: unknown key.") for line in errors)
     shoot(page, "broken")
     assert not [path for path in airflow.home.rglob("*.log") if "open-sesame" in path.read_text()]
 

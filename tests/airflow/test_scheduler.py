@@ -39,6 +39,7 @@ def test_clearing_only_failed_tasks_which_skips_the_setup(airflow):
     assert run.tasks("start_server")[0]["try_number"] == 1
 
 
+@pytest.mark.lengthy
 def test_clearing_a_running_chunk(airflow):
     run = DagRun(airflow, "running", "[gated]")
     chunk = run.stuck_chunk()
@@ -48,6 +49,7 @@ def test_clearing_a_running_chunk(airflow):
     run.assert_complete()
 
 
+@pytest.mark.lengthy
 def test_clearing_the_whole_run_after_a_recipe_edit(airflow):
     run, _ = failed_run(airflow, "whole", {"sources": ["whole"]})
     # The run keeps the settings that it began with, though its form names a source that is gone.
@@ -57,6 +59,7 @@ def test_clearing_the_whole_run_after_a_recipe_edit(airflow):
         run.assert_complete()
 
 
+@pytest.mark.lengthy
 def test_a_run_marked_failed_stays_red_and_frees_its_server(airflow):
     run = DagRun(airflow, "marked_failed", "[gated]")
     run.stuck_chunk()
@@ -81,6 +84,7 @@ def test_the_buttons_rescue_a_run_that_was_marked(airflow, state, action, rows):
     run.project.assert_matches(run.project.ledger(), rows)
 
 
+@pytest.mark.lengthy
 def test_a_killed_worker_is_retried_and_xcom_holds_only_references(airflow):
     run = DagRun(airflow, "worker_killed", "[gated]")
     os.kill(run.stuck_chunk()["pid"], signal.SIGKILL)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.project import cli, last_user_turn, lengthy, questions
+from tests.support.project import cli, last_user_turn, not_in_ci, questions
 from tracemill import pull
 from tracemill.dataset.forgetting import forget
 from tracemill.dataset.journal.files import decode_segment
@@ -42,7 +42,7 @@ def apply(project, source=None, ids=()):
     return "\n".join(forget(project.recipe, Connections(), source, ids, apply=True))
 
 
-@pytest.mark.parametrize("place", ["folder", lengthy("shared on s3")])
+@pytest.mark.parametrize("place", ["folder", not_in_ci("shared on s3")])
 def test_a_row_is_gone_from_everywhere_for_good_and_nothing_else_is(project, server, request, tmp_path, place):
     if place != "folder":
         project.set(output={"uri": request.getfixturevalue("s3").uri, "share_files": True})

@@ -12,7 +12,7 @@ import msgspec
 import psutil
 import pytest
 
-from tests.support.project import ROOT, Project, cli, last_user_turn, lengthy, wait_for
+from tests.support.project import ROOT, Project, cli, last_user_turn, not_in_ci, wait_for
 from tests.support.s3 import KEY, SECRET
 from tracemill.airflow import embedded
 from tracemill.dataset import journal
@@ -131,7 +131,7 @@ def test_the_chunk_goes_on_after_sglangs_scheduler_is_killed(sglang, smol, tmp_p
     assert sglang.key not in server.log.read_text()
 
 
-@pytest.mark.parametrize("damage", ["none", "a dropped opener", lengthy("a shifted id")])
+@pytest.mark.parametrize("damage", ["none", "a dropped opener", not_in_ci("a shifted id")])
 def test_the_replay_proof_on_records_with(sglang, smol, tmp_path, monkeypatch, damage):
     def store_damaged(writer, trace, append=journal.Writer.append):
         prompt, output = trace.prompt_ids, trace.output_ids.copy()

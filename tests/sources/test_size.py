@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.project import cli, last_user_turn, lengthy, questions
+from tests.support.project import cli, last_user_turn, not_in_ci, questions
 from tracemill.dataset.state import DATASET
 from tracemill.dataset.storage import open_storage
 from tracemill.sources.locate import SourceFile
@@ -82,7 +82,7 @@ def test_a_data_set_that_was_sampled_from_the_whole_source_keeps_its_selection(p
 
 
 @pytest.mark.parametrize(
-    ("shuffle", "ranges"), [(False, True), lengthy(True, True), lengthy(False, False), (True, False)]
+    ("shuffle", "ranges"), [(False, True), not_in_ci(True, True), not_in_ci(False, False), (True, False)]
 )
 def test_a_limit_downloads_a_part_of_a_hub_data_set(project, hub, tmp_path, shuffle, ranges):
     texts = pa.array([os.urandom(60).hex() for _ in range(250_000)])
@@ -119,7 +119,7 @@ def test_a_prompt_of_15_million_characters_never_reaches_the_tokenizer(project):
     assert len(project.rows()) == 2
 
 
-@pytest.mark.parametrize("nested", [lengthy(False), True])
+@pytest.mark.parametrize("nested", [not_in_ci(False), True])
 def test_a_tiny_parquet_file_of_huge_rows(project, nested):
     column = pa.DictionaryArray.from_arrays([0] * 512, ["x" * 15_000_000])
     turns = pa.StructArray.from_arrays([pa.array(["user"] * 512), column], ["role", "content"])

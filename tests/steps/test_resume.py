@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.support import killer
-from tests.support.project import cli, lengthy, questions
+from tests.support.project import cli, not_in_ci, questions
 from tracemill.dataset import journal
 from tracemill.dataset.journal.files import encode_segment, read_traces
 from tracemill.dataset.records import JOURNAL
@@ -70,7 +70,7 @@ def test_killed_before_each_write_in_turn(workers, project, server):
     assert 25 < nth < 199
 
 
-@pytest.mark.parametrize("seed", [0, lengthy(1)])
+@pytest.mark.parametrize("seed", [0, not_in_ci(1)])
 def test_killed_again_and_again_on_s3_with_a_faulty_server(workers, project, server, s3, seed):
     chance = random.Random(seed)
     server.b.fault_rate, server.b.delay = 0.2, 0.02

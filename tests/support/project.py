@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[2]
 TRACEMILL = str(Path(sys.executable).with_name("tracemill"))
 
 
-def lengthy(*values):
+def not_in_ci(*values):
     """A variant of a test that CI has no time for."""
     return pytest.param(*values, marks=pytest.mark.lengthy)
 

@@ -27,6 +27,7 @@ def form_params(recipe: Recipe) -> dict[str, Param]:
         return {name: field(kind, title, f"{description} {empty}", **schema)}
 
     sampling, budget = {"section": "Sampling"}, {"section": "Budget", "minimum": 0}
+    dropping: dict[str, Any] = {"section": "Drop sources from the version"}
     scheduled = " Unpausing this DAG for it also turns its schedule on, from the next slot." * bool(recipe.schedule)
     return {
         "trial_rows": field(
@@ -45,6 +46,7 @@ def form_params(recipe: Recipe) -> dict[str, Param]:
             "Refresh",
             "new: only prompts that have no reply yet. all: fresh samples of every prompt.",
             enum=[None, "new", "all"],
+            values_display={"null": "As in the recipe"},
         ),
         **override("temperature", "number", "Temperature", _AGAIN, minimum=0, **sampling),
         **override("top_p", "number", "Top p", _AGAIN, exclusiveMinimum=0, maximum=1, **sampling),
@@ -64,7 +66,7 @@ def form_params(recipe: Recipe) -> dict[str, Param]:
             "Publish only these sources",
             "The rows of all other sources are LEFT OUT of the new version. It becomes the latest, and the DAGs that "
             "train on it start. Empty: all sources.",
-            section="Drop sources from the version",
+            **dropping,
         ),
-        FROM_THE_FORM: Param(True, const=True),  # which the form doesn't show
+        FROM_THE_FORM: Param(True, const=True, **dropping),  # the form doesn't show a constant
     }

@@ -100,10 +100,11 @@ def problems_in(error: ValidationError, root: type[BaseModel]) -> str:
 
 def _explain(detail: ErrorDetails, root: type[BaseModel]) -> tuple[str, str]:
     where, fields, known = "", _fields(root), list[str]()
+    unknown = detail["loc"][-1] if detail["type"] == "extra_forbidden" else None
     for part in detail["loc"]:
         if isinstance(part, int):
             where += f"[{part}]"
-        elif part in fields or part.replace("-", "_").isidentifier():
+        elif part in fields or part.replace("-", "_").isidentifier() or part == unknown:
             if part not in fields and part[0].isupper() and part != detail["loc"][-1]:
                 continue  # pydantic's name for one branch of a union
             where, known = f"{where}.{part}".lstrip("."), list(fields)

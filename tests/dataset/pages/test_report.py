@@ -68,7 +68,14 @@ def test_the_page_is_live_and_then_compares_with_the_version_before(project, ser
         finally:
             (project.folder / "gate").unlink()
         running.result()
-    for expected in ("Generating", "chunk 1 16 of 17", " s left", "and gave no answer. 1", "Throughput", "Length in"):
+    for expected in (
+        "Generating",
+        "chunk 1 16 of 17",
+        " s left",
+        "reasoning_unclosed 1 The model stopped",
+        "Throughput",
+        "Length in",
+    ):
         assert expected in live
     assert f"Against version {before} Before Now Change Published rows 5 21 +16" in text_of(run)
 

@@ -13,7 +13,7 @@ import pytest
 import requests
 
 from tests.support.pages import links_in, text_in, tokens_in
-from tests.support.project import TRACEMILL, cli, last_user_turn, lengthy, questions, wait_for
+from tests.support.project import TRACEMILL, cli, last_user_turn, not_in_ci, questions, wait_for
 from tracemill.dataset.browsing import paging
 from tracemill.dataset.browsing.filters import Filter
 from tracemill.dataset.pages.site import Site
@@ -57,7 +57,7 @@ def mixed(project, server):
     return project
 
 
-@pytest.mark.parametrize("place", ["folder", lengthy("s3"), "no listings"])
+@pytest.mark.parametrize("place", ["folder", not_in_ci("s3"), "no listings"])
 def test_any_filter_gives_exactly_the_rows_of_the_files(mixed, request, place, monkeypatch):
     if place == "s3":
         mixed.set(output={"uri": request.getfixturevalue("s3").uri})

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from tests.support.project import lengthy
+from tests.support.project import not_in_ci
 from tests.support.routers import ROUTERS, router_before
 from tracemill.errors import FatalError
 from tracemill.servers.backends import Address, connect
@@ -57,7 +57,7 @@ def test_a_router_tells_its_size_and_parses_calls(project, server, package):
         assert (name, rest, called, json.loads(arguments)) == (name, "See.", "weather", {"city": "Köln"})
 
 
-@pytest.mark.parametrize("sampling", [{}, lengthy({"presence_penalty": 0.5})])
+@pytest.mark.parametrize("sampling", [{}, not_in_ci({"presence_penalty": 0.5})])
 def test_calls_that_no_server_could_parse_are_parsed_later_and_not_paid_for_again(project, server, sampling):
     server.b.respond, server.b.fails = calls_once, "/parse_function_call"
     project.prompts([ASKING, "Plain"]).set(validate={"max_quarantined": 0.9}, sampling=sampling).run()

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.project import TRACEMILL, cli, lengthy, questions, wait_for
+from tests.support.project import TRACEMILL, cli, not_in_ci, questions, wait_for
 from tracemill.errors import FatalError, TracemillError
 from tracemill.steps.generate import generate
 from tracemill.steps.pipeline import conclude
@@ -117,7 +117,7 @@ def test_an_airflow_connection_supplies_the_fields(remote, hosts, tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    "trouble", ["link cut", "agent killed", lengthy("supervisor killed"), lengthy("server killed")]
+    "trouble", ["link cut", "agent killed", not_in_ci("supervisor killed"), not_in_ci("server killed")]
 )
 def test_long_replies_go_on_after(remote, hosts, trouble, caplog):
     project = remote(script={"seconds_per_token": 0.01, "always": "long"}).prompts(questions(6))
@@ -168,7 +168,7 @@ def test_work_begins_on_the_first_host_and_another_joins(remote, hosts, caplog):
     hosts.assert_nothing_is_left()
 
 
-@pytest.mark.parametrize("victim", [lengthy("gpu1"), "gpu2"])
+@pytest.mark.parametrize("victim", [not_in_ci("gpu1"), "gpu2"])
 def test_a_server_on_two_nodes_is_restarted_as_a_whole(remote, hosts, victim):
     for name in ("gpu1", "gpu2"):
         hosts.give_gpus(name, 2)

@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 
-from tests.support.project import TRACEMILL, Project, cli, last_user_turn, lengthy, questions, wait_for
+from tests.support.project import TRACEMILL, Project, cli, last_user_turn, not_in_ci, questions, wait_for
 from tracemill.dataset import journal
 from tracemill.dataset.journal import unfinished
 from tracemill.dataset.pages import render_report
@@ -108,7 +108,7 @@ def test_a_later_run_goes_on_from_what_a_killed_one_stored_and_proves_it(slow, s
     assert not project.storage.list("work/unfinished")
 
 
-@pytest.mark.parametrize("seed", [0, *map(lengthy, range(1, 4))])
+@pytest.mark.parametrize("seed", [0, *map(not_in_ci, range(1, 4))])
 def test_random_interruptions_never_change_or_mix_a_reply(slow, seed):
     chance = random.Random(seed)
     project, server = slow(seconds_per_token=0.001, fault_rate=0.1, **list(KINDS.values())[seed])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.project import cli, lengthy, questions
+from tests.support.project import cli, not_in_ci, questions
 from tracemill import pull
 from tracemill.dataset.versions import writer
 from tracemill.dataset.versions.reader import all_versions
@@ -39,7 +39,9 @@ def assert_exports_match(project, folder):
     assert exported(project, folder) == rows
 
 
-@pytest.mark.parametrize(("place", "shares"), [("folder", False), ("folder", True), ("s3", False), lengthy("s3", True)])
+@pytest.mark.parametrize(
+    ("place", "shares"), [("folder", False), ("folder", True), ("s3", False), not_in_ci("s3", True)]
+)
 def test_a_night_stores_only_its_new_rows_and_pruning_harms_no_other_version(
     project, request, tmp_path, place, shares, monkeypatch
 ):

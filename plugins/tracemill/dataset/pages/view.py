@@ -166,6 +166,8 @@ def _throughput(progress: list[ChunkProgress]) -> list[tuple[float, float]]:
     timeline = Counter[int]()
     for part in progress:
         timeline.update(part.timeline)
+        if part.live and part.timeline:  # so that a stall shows
+            timeline[int(part.updated // TIMELINE_SECONDS)] += 0
     if not timeline:
         return []
     first, span = min(timeline), max(timeline) - min(timeline) + 1
