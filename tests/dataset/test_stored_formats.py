@@ -18,9 +18,13 @@ from tracemill.dataset import journal, keys
 from tracemill.dataset.journal import unfinished
 from tracemill.dataset.journal.files import encode_segment, read_generations, read_traces
 from tracemill.dataset.pages import render_report
+from tracemill.dataset.records import LISTING
 from tracemill.dataset.state import DATASET, Notes
 from tracemill.dataset.storage import documents, open_storage
-from tracemill.dataset.storage.tables import to_parquet
+from tracemill.dataset.storage.tables import read_table, to_parquet
+from tracemill.dataset.token_texts import read_token_texts
+from tracemill.dataset.versions.listing import listing
+from tracemill.dataset.versions.manifest import listing_key
 from tracemill.dataset.versions.reader import open_version
 from tracemill.errors import FatalError
 from tracemill.recipe import load_recipe
@@ -162,3 +166,17 @@ def test_a_curated_set_opens_whole_and_what_it_forgot_stays_out(sample):
         ("8", 1, 1),
     ]
     assert version.manifest.counts.low_score == 1
+
+
+def test_stored_listings_and_token_texts_are_what_this_release_would_make(sample):
+    """Otherwise a row would seem changed, beside its twin in a shard of an earlier night."""
+    shutil.copytree(Path(__file__).parents[1] / "data/format-1-curated", sample, dirs_exist_ok=True)
+    version = open_version(load_recipe(sample / "curated.yaml").uri)
+    (shard,) = version.files("data/")
+    made = pa.concat_tables(listing(version, shard, LISTING.names)).to_pylist()
+    shutil.copytree(
+        Path(__file__).parents[1] / "data/format-1-browsing", f"{version.storage.uri}/work", dirs_exist_ok=True
+    )
+    assert read_table(version.storage, listing_key(shard)).to_pylist() == made and len(made) == 4
+    row, texts = version.table(shard).to_pylist()[0], read_token_texts(version.storage, version.manifest.model["parts"])
+    assert texts.pieces(row["input_ids"])[-2:] == [(row["content"], False), ("<|im_end|>", True)]

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tracemill.dataset.records import LISTING, QUARANTINE
-from tracemill.dataset.storage import Missing, Storage
+from tracemill.dataset.storage import Missing, Storage, StorageError
 from tracemill.dataset.storage.tables import DamagedTable, read_table, to_parquet, values
 from tracemill.dataset.versions.manifest import File, listing_key
 from tracemill.dataset.versions.reader import Version
@@ -31,7 +31,7 @@ def listing(version: Version, shard: File, columns: Sequence[str]) -> Iterator[p
     """In the shard's order. The column `reply`, or a listing that is missing, takes reading the shard itself."""
     try:
         stored = None if "reply" in columns else read_table(version.storage, listing_key(shard), columns)
-    except (Missing, DamagedTable):
+    except (Missing, DamagedTable, StorageError):  # a reader may have no right to `work/`
         stored = None
     if stored is not None:
         yield stored
