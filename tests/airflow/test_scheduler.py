@@ -32,6 +32,7 @@ def test_clearing_one_index(airflow):
     assert run.tasks("stage")[0]["rendered_map_index"] == "one_index"
 
 
+@pytest.mark.lengthy
 def test_clearing_only_failed_tasks_which_skips_the_setup(airflow):
     run, _ = failed_run(airflow, "only_failed")
     airflow.call("POST", f"{run.path}/clear", dry_run=False, only_failed=True)

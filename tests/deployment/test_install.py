@@ -9,7 +9,7 @@ from tests.support.project import ROOT
 from tracemill.errors import FatalError
 from tracemill.servers.host import cpu
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.lengthy, pytest.mark.timeout(1200)]
 
 
 def test_the_demo_runs_from_the_wheel_and_from_a_git_url(tmp_path):

@@ -75,7 +75,8 @@ def _account(amendment: Amendment, heir: str | None, apply: bool) -> str:
         fate = "with no replacement, since it has no other rows to train on"
     else:
         fate = f"and {heir} has its other rows" if apply else "and written again without them"
-    holds = f"{len(rows):,} rows of {prompts:,} prompts" if rows else "a quotation in its manifest"
+    holds = f"{len(rows):,} row{'s' * (len(rows) > 1)} of {prompts:,} prompt{'s' * (prompts > 1)}"
+    holds = holds if rows else "a quotation in its manifest"
     return f"Version {amendment.version.name} has {holds}. It {'is' if apply else 'would be'} withdrawn, {fate}."
 
 
