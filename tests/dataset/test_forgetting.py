@@ -110,7 +110,7 @@ def test_what_is_unclear_removes_nothing(project):
     run = project.planned()
     with run.hold.kept(run.stop, then_release=True), pytest.raises(FatalError, match="is under way"):
         apply(project, "b", ["1"])
-    assert len(project.rows()) == 6 and "1 rows of 1 prompts" in apply(project, "b", ["1"])
+    assert len(project.rows()) == 6 and "1 row of 1 prompt." in apply(project, "b", ["1"])
 
 
 def test_it_is_completed_after_a_kill_before_any_write(project, tmp_path, monkeypatch):

@@ -94,7 +94,7 @@ class Servers:
             return []
         user = User(self.owner, uuid.uuid4().hex[:12], self.recipe.server.idle_timeout, self.api_key)
         hosts = [host_at(place, self._connections) for place in places_of(launch) or [HERE]]
-        self._host_names = [host.name for host in hosts]
+        self._host_names = [host.name or os.uname().nodename for host in hosts]
         if launch.slurm:
             return [SlurmSite(self.topology, hosts[0], user, self._hub_token)]
         groups = (hosts[first : first + launch.nodes] for first in range(0, len(hosts), launch.nodes))

@@ -1,8 +1,10 @@
 """Trials, and the run's page."""
 
+import os
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import msgspec
 import numpy as np
@@ -156,3 +158,8 @@ def test_a_projection_is_in_plain_words():
     assert str(projection) == (
         "300 prompts, about 150,000 to 370,000 generated tokens, 36 s to 72 s, 1.2 MB of storage, 0.0% truncated."
     )
+
+
+def test_a_launched_server_is_named_for_its_host(project):
+    with closing(project.launch().planned().servers()) as servers:
+        assert list(map(servers.name, servers.slots())) == [os.uname().nodename]
