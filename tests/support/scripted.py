@@ -100,6 +100,7 @@ class Scripted:
         self.replies = []  # as the ledger, but whole however many requests each took
         self.generated = self.bytes_sent = self.timeouts = 0  # not counting preflight
         self.begun = {}  # by prompt: the reply that it is to get. Servers that share this can go on for each other.
+        self._name, self._learned = os.urandom(8).hex(), 0
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
@@ -278,13 +279,27 @@ class Scripted:
 
     def _recall(self, ids, text, directives):
         """The whole reply that these ids are the prompt of, or a part of."""
+        self._learn_from_other_processes()
         for length in {len(prompt) for prompt in list(self.begun)}:
             for known in self.begun.get(tuple(ids[:length]), ()) if length < len(ids) else ():
                 if len(ids) - length < len(known["output"]) and known["output"][: len(ids) - length] == ids[length:]:
                     return known
         known = {"prompt": ids, "output": self._compose(text, directives), "since": 0}
         self.begun.setdefault(tuple(ids), []).append(known)
+        if self.b.ledger_file:
+            with Path(f"{self.b.ledger_file}.begun").open("a") as file:
+                file.write(json.dumps([self._name, known]) + "\n")
         return known
+
+    def _learn_from_other_processes(self):
+        """Servers that share a ledger go on with each other's replies, as copies of one model would."""
+        if self.b.ledger_file and (path := Path(f"{self.b.ledger_file}.begun")).exists():
+            with path.open("rb") as file:
+                file.seek(self._learned)
+                while (line := file.readline()).endswith(b"\n"):
+                    self._learned, (name, known) = file.tell(), json.loads(line)
+                    if name != self._name:
+                        self.begun.setdefault(tuple(known["prompt"]), []).append(known)
 
     async def _reply(self, request, body, sampling, ids, text, directives, real, most, aborted):
         b = self.b

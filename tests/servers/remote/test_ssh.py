@@ -133,9 +133,8 @@ def test_long_replies_go_on_after(remote, hosts, trouble, caplog):
             words = {"agent": "base64", "supervisor": "host.supervisor", "server": "launch_server"}
             hosts.kill("gpu1", words[trouble.split()[0]])
         running.result()
-    assert len(project.rows()) == 6 and len(project.starts()) == (1 if trouble in ("link cut", "agent killed") else 2)
-    if len(project.starts()) == 1:  # a new start of the scripted server has forgotten its replies
-        project.assert_matches(project.ledger(), 6)
+    assert len(project.starts()) == (1 if trouble in ("link cut", "agent killed") else 2)
+    project.assert_matches(project.ledger(), 6)
     hosts.assert_nothing_is_left(seconds=40)
 
 
