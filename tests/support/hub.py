@@ -14,7 +14,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.commits, self.heads, self.tokens, self.web = {}, {}, {}, {}
         self.downloads, self.failures, self.tags = [], 0, True
-        self.ranges, self.bytes_in_ranges = True, 0
+        self.ranges, self.bytes_in_ranges, self.deep_listings = True, 0, True
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def push(self, repo, files):
@@ -71,8 +71,8 @@ class Handler(BaseHTTPRequestHandler):
             paths = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
             return self.send(200, [entry for entry in entries if entry["path"] in paths])
         below = [entry for entry in entries if entry["path"].startswith(f"{name}/" if name else "")]
-        if action == "tree" and below:
-            deep = "recursive=true" in self.path.lower()
+        deep = "recursive=true" in self.path.lower()
+        if action == "tree" and below and (hub.deep_listings or not deep):
             return self.send(200, [entry for entry in below if deep or entry["path"].rpartition("/")[0] == name])
         return self.send(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
 

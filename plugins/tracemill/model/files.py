@@ -14,7 +14,7 @@ import msgspec
 from tracemill import home, scratch
 from tracemill.errors import TracemillError, UsageError
 from tracemill.model.digest import digest
-from tracemill.model.weight_files import SMALL_FILES, WeightFile, local_weights, weight_names
+from tracemill.model.weight_files import SMALL_FILES, WeightFile, local_weights, small_names, weight_names
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def resolve(path: str, revision: str | None, token: str | None = None) -> ModelF
         folder = small_files(path, None)
         return ModelFiles(folder, None, local_weights(folder))
     listing = _hub_listing(path, revision, token)
-    return ModelFiles(small_files(path, listing.commit, token), listing.commit, listing.weights)
+    return ModelFiles(_fetched(path, listing.commit, token), listing.commit, listing.weights)
 
 
 def small_files(path: str, commit: str | None, token: str | None = None) -> Path:
@@ -57,11 +57,20 @@ def small_files(path: str, commit: str | None, token: str | None = None) -> Path
         if not Path(path).is_dir():
             raise UsageError(f"The model folder {path} does not exist here. Check model.path and model.tokenizer.")
         return Path(path)
-    # A commit's files never change, so once they are here no later task needs the Hub.
-    pointer = home.folder("models") / pointer_name(path, commit)
+    try:
+        return _fetched(path, commit, token)
+    except TracemillError as failure:
+        if isinstance(failure, UsageError) or not (cached := _cached(path, commit)):
+            raise
+        return cached
+
+
+def _fetched(repo: str, commit: str | None, token: str | None) -> Path:
+    """A commit's files never change, so once they are all here no later task needs the Hub."""
+    pointer = home.folder("models") / pointer_name(repo, commit)
     if pointer.exists() and (known := Path(pointer.read_text())).is_dir():
         return known
-    folder = _download(path, commit, SMALL_FILES, token)
+    folder = _download(repo, commit, token)
     home.replace_file(pointer, str(folder).encode())
     return folder
 
@@ -88,16 +97,29 @@ def keep_copy(contents: dict[str, bytes]) -> str:
     return name
 
 
-def _download(repo: str, commit: str | None, patterns: list[str], token: str | None) -> Path:
-    from huggingface_hub import snapshot_download
+def _download(repo: str, commit: str | None, token: str | None) -> Path:
+    """File by file: `snapshot_download` lists every subfolder first, which not every mirror of the Hub can."""
+    from huggingface_hub import HfApi, hf_hub_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     try:
-        folder = snapshot_download(repo, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"], token=token)
+        names = small_names(entry.path for entry in HfApi(token=token).list_repo_tree(repo, revision=commit))
+        paths = [hf_hub_download(repo, name, revision=commit, token=token) for name in names]
     except Exception as error:  # the Hub client lets its transport's errors through
         raise hub_error(f"model {repo}", error) from None
-    return Path(str(folder))
+    if not paths:
+        raise UsageError(f"{repo} has no config or tokenizer at its top level. Check model.path and model.tokenizer.")
+    return Path(paths[0]).parent
+
+
+def _cached(repo: str, commit: str | None) -> Path | None:
+    """For a worker that can't reach the Hub. Files may be missing, so no run's identity is taken from here."""
+    from huggingface_hub import snapshot_download
+
+    with suppress(OSError):
+        return Path(str(snapshot_download(repo, revision=commit, allow_patterns=SMALL_FILES, local_files_only=True)))
+    return None
 
 
 def hub_error(what: str, error: Exception) -> TracemillError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
@@ -22,6 +23,10 @@ class WeightFile:
     def matches(self, local: WeightFile) -> bool:
         """The Hub's hash can't be compared with a local copy without reading it all, but its size can."""
         return self.size == local.size and (self.hash == local.hash or not self.hash.startswith(_SAMPLED))
+
+
+def small_names(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if any(fnmatch(name, pattern) for pattern in SMALL_FILES))
 
 
 def weight_names(names: list[str]) -> list[str]:

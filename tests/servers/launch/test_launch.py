@@ -19,7 +19,9 @@ import tests.support.hub
 from tests.support.hub import Hub
 from tests.support.project import Project, cli, questions, wait_for
 from tests.support.scripted import free_port
+from tracemill import home
 from tracemill.errors import FatalError, TracemillError, UsageError
+from tracemill.model.files import pointer_name
 from tracemill.servers.host import cpu, network, processes
 from tracemill.servers.host.folder import ServerFolder
 from tracemill.servers.host.machine import Machine
@@ -425,3 +427,25 @@ def test_hub_weights_are_downloaded_before_launch_after_a_disk_check(tmp_path, m
     hub.shutdown()
     hub.server_close()
     assert "as it was when last seen" in cli("run", project.path, env=env)
+    # Without the pointer, the cache may be half filled. It serves a run under way, but no new one.
+    (home.folder("models") / pointer_name("org/model", commit := hub.heads["org/model"])).unlink()
+    assert "Cannot fetch the model org/model" in cli("run", project.path, status=1, env=env)
+    code = f"from tracemill.model.files import small_files; print(small_files('org/model', '{commit}'))"
+    cached = subprocess.run([sys.executable, "-c", code], env=env, check=True, capture_output=True, text=True).stdout
+    assert Path(cached.strip(), "config.json").read_bytes() == files["config.json"]
+
+
+def test_a_mirror_that_lists_no_subfolders_serves_a_model(tmp_path, model):
+    hub, files = Hub(), {path.name: path.read_bytes() for path in model("qwen3").iterdir()}
+    hub.deep_listings = False
+    hub.push("org/mirrored", files | {"onnx/config.json": b"{}"})
+    hub.push("org/empty", {"README.md": b"A card"})
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    project = Project(tmp_path, "org/mirrored").launch()
+    cli("run", project.path, env=env)
+    served = Path(project.starts()[0]["argv"][1])
+    assert {path.name: path.read_bytes() for path in served.iterdir()} == files
+    assert "no config or tokenizer" in cli("check", project.set(model={"path": "org/empty"}).path, status=2, env=env)
+    hub.shutdown()
+    hub.server_close()

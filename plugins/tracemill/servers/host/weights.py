@@ -30,6 +30,7 @@ class HubModel:
     repo: str
     commit: str | None
     pointer: str  # the name of the file that says where its small files are
+    small_files: list[str]
     token: str | None
 
 
@@ -66,7 +67,7 @@ def download(interpreter: Interpreter, model: HubModel, weights: list[WeightFile
     """Returns the folder that has the model's small files, and these weights."""
     pointer = home.folder("models") / model.pointer
     if not (pointer.exists() and (snapshot := Path(pointer.read_text())).is_dir()):
-        snapshot = _fetch(interpreter, model, SMALL_FILES, stop)
+        snapshot = _fetch(interpreter, model, model.small_files, stop)
         home.replace_file(pointer, str(snapshot).encode())
     # An interrupted download goes on with the files that are not whole yet.
     missing = [file for file in weights if not (snapshot / file.name).exists()]
@@ -89,17 +90,17 @@ def download(interpreter: Interpreter, model: HubModel, weights: list[WeightFile
                 fetched = sum(part.stat().st_size for file in missing for part in blobs.glob(f"{file.hash}*"))
                 log.info("Downloading %s: %.1f of %.1f GB", model.repo, fetched / 1e9, total / 1e9)
 
-    return str(_fetch(interpreter, model, [*SMALL_FILES, *(file.name for file in missing)], stop, report))
+    return str(_fetch(interpreter, model, [file.name for file in missing], stop, report))
 
 
 def _fetch(
     interpreter: Interpreter,
     model: HubModel,
-    patterns: list[str],
+    names: list[str],
     stop: threading.Event,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Path:
-    order = json.dumps([model.repo, model.commit, patterns, model.token])
+    order = json.dumps([model.repo, model.commit, names, model.token])
     env = interpreter.environment() | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     result = processes.run(interpreter.script("download.py"), stop, env=env, given=order, meanwhile=meanwhile)
     if result.returncode:

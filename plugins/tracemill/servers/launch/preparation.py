@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tracemill.errors import FatalError
 from tracemill.model import files
-from tracemill.model.weight_files import WeightFile
+from tracemill.model.weight_files import WeightFile, small_names
 from tracemill.servers.host import environment, weights
 from tracemill.servers.host.weights import HubModel
 from tracemill.servers.launch.fit import assess
@@ -54,7 +54,8 @@ class Preparation:
         model = self._model
 
         def download(repo: str, commit: str | None, wanted: list[WeightFile]) -> str:
-            order = HubModel(repo, commit, files.pointer_name(repo, commit), self._hub_login)
+            small = small_names(file.name for file in files.small_files(repo, commit, self._token).iterdir())
+            order = HubModel(repo, commit, files.pointer_name(repo, commit), small, self._hub_login)
             return host.call(weights.download, member.interpreter, order, wanted, stop)
 
         with self._lock:

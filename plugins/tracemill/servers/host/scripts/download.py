@@ -2,13 +2,17 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 
 def main() -> None:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    repo, commit, patterns, token = json.load(sys.stdin)
-    print(snapshot_download(repo, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"], token=token))
+    repo, commit, names, token = json.load(sys.stdin)
+    with ThreadPoolExecutor(8) as pool:
+        paths = list(pool.map(lambda name: hf_hub_download(repo, name, revision=commit, token=token), names))
+    print(Path(paths[0]).parent)
 
 
 if __name__ == "__main__":
