@@ -8,6 +8,7 @@ tokens of the sound replies so far, and /crash breaks every request's connection
 
 import asyncio
 import json
+import logging
 import re
 import resource
 import socket
@@ -21,6 +22,7 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
+from aiohttp.http_exceptions import BadHttpMessage
 from tokenizers import Tokenizer
 
 from benchmarks.replies import LOOP_TOKENS, Replies
@@ -183,9 +185,15 @@ def _json(answer: Any) -> web.Response:
     return web.Response(body=msgspec.json.encode(answer), content_type="application/json")
 
 
+def _is_no_probe(record: logging.LogRecord) -> bool:
+    """Routers try gRPC on a new worker, which aiohttp reports with a traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], BadHttpMessage))
+
+
 async def serve(model: str, slots: int, speed: float, lacks: list[str], port: int = 0) -> None:
     """Prints its port, and serves until it is ended."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    logging.getLogger("aiohttp.server").addFilter(_is_no_probe)
     server = web.Server(Simulator(model, slots, speed, lacks).handle, access_log=None, handler_cancellation=True)
     listener = socket.create_server(("127.0.0.1", port), backlog=4096)
     async with await asyncio.get_running_loop().create_server(server, sock=listener, backlog=4096) as serving:
