@@ -46,6 +46,13 @@ def test_a_second_run_needs_no_server_and_changes_nothing(project, server):
     assert (second.kind, second.version) == ("unchanged", first.version)
 
 
+def test_a_versions_digest_does_not_depend_on_how_many_rows_are_hashed_at_once(project, monkeypatch):
+    first = project.prompts(questions(5)).run()
+    monkeypatch.setattr("tracemill.steps.validate._DIGESTED_AT_ONCE", 2)
+    second = project.run()
+    assert (second.kind, second.version) == ("unchanged", first.version)
+
+
 def test_only_new_prompts_are_generated_and_removed_ones_are_left_out(project, server):
     project.run()
     before = {last_user_turn(row): (row["id"], row["input_ids"]) for row in project.rows()}

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -28,6 +27,7 @@ from tracemill.steps.validate.statistics import count_rows, lengths
 log = logging.getLogger(__name__)
 
 _EXPECTED_ROWS = 10
+_DIGESTED_AT_ONCE = 20_000
 
 
 def validate(run: Run) -> Validation:
@@ -38,9 +38,8 @@ def validate(run: Run) -> Validation:
     )
     conversations, replay = choice.conversations, choice.replay
     version, share = latest_version(run.storage), run.recipe.output.validation_share
-    verdicts = choice.verdicts.take(np.argsort(hashes(choice.verdicts["id"]), kind="stable"))
+    verdicts = _by_id(choice.verdicts)
     verdicts = verdicts.append_column("held_out", pa.array(held_out(verdicts, share, version))).drop_columns("question")
-    choice = replace(choice, verdicts=verdicts)  # so that only one copy is held
     chosen = _digest(verdicts, share, run.settings.model)
     key = run.folder.key(f"verdicts-{chosen}.parquet")
     run.storage.put(key, to_parquet(verdicts))
@@ -93,19 +92,21 @@ def validate(run: Run) -> Validation:
     return validation
 
 
+def _by_id(tables: list[pa.Table]) -> pa.Table:
+    """Empties the list, and sorts a column at a time, so that the rows are never held twice."""
+    rows = pa.concat_tables(tables)
+    tables.clear()
+    order = np.argsort(hashes(rows["id"]), kind="stable")
+    for number, field in enumerate(rows.schema):
+        rows = rows.set_column(number, field, rows[number].take(order))
+    return rows
+
+
 def _digest(verdicts: pa.Table, share: float, model: ModelSpec) -> str:
     """Of all that shows in the published rows. What format 1's first release lacked counts only where it is set."""
-    # A request that fails in every run gets a new record each time, which is no change worth a version.
-    record = pc.if_else(pc.equal(verdicts["finish_reason"], "failed"), "", verdicts["record"])
-    lines = pc.binary_join_element_wise(
-        *(verdicts[name] for name in ("id", "source", "source_id")),
-        record,
-        pc.cast(verdicts["output_tokens"], pa.string()),
-        pc.cast(verdicts["reasoning_tokens"], pa.string()),
-        pc.binary_join(verdicts["reasons"], ","),
-        "\x1f",
-    )
-    result = hashlib.sha256("\n".join(values(lines)).encode())
+    result = hashlib.sha256()
+    for start in range(0, len(verdicts), _DIGESTED_AT_ONCE):
+        result.update(b"\n" * (start > 0) + _lines(verdicts.slice(start, _DIGESTED_AT_ONCE)))
     moved = verdicts["held_out"].to_numpy() != drawn(hashes(verdicts["conversation_id"]), share) if share else None
     later = {
         name: verdicts[name] for name in ("metadata", "reference", "score") if verdicts[name].null_count < len(verdicts)
@@ -118,3 +119,17 @@ def _digest(verdicts: pa.Table, share: float, model: ModelSpec) -> str:
     if wrappers := {label: mode.wrapper for label, mode in model.modes.items() if mode.wrapper != model.wrapper}:
         result.update(digest(wrappers).encode())
     return result.hexdigest()[:32]
+
+
+def _lines(verdicts: pa.Table) -> bytes:
+    # A request that fails in every run gets a new record each time, which is no change worth a version.
+    record = pc.if_else(pc.equal(verdicts["finish_reason"], "failed"), "", verdicts["record"])
+    lines = pc.binary_join_element_wise(
+        *(verdicts[name] for name in ("id", "source", "source_id")),
+        record,
+        pc.cast(verdicts["output_tokens"], pa.string()),
+        pc.cast(verdicts["reasoning_tokens"], pa.string()),
+        pc.binary_join(verdicts["reasons"], ","),
+        "\x1f",
+    )
+    return "\n".join(values(lines)).encode()

@@ -25,7 +25,7 @@ from tracemill.steps.validate.statistics import ConversationCounts
 
 @dataclass(frozen=True)
 class Choice:
-    verdicts: pa.Table
+    verdicts: list[pa.Table]  # one for each file of the selection
     conversations: dict[str, ConversationCounts]  # by source
     replay: ReplaySummary
     sessions: list[str]
@@ -88,9 +88,7 @@ def choose(
         pc.is_in(index.replies["session"], pa.array(sessions, pa.string()))
     )
     spending = ledger.close(made, sum(discarded.values()), sum(begun.values()), preflight, replay.tokens)
-    return Choice(
-        pa.concat_tables(tables), conversations, replay, sorted(sessions), sorted(files), spending, len(begun)
-    )
+    return Choice(tables, conversations, replay, sorted(sessions), sorted(files), spending, len(begun))
 
 
 def _count(counted: ConversationCounts, step: Finished, shared_turns: int) -> None:
