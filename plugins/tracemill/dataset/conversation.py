@@ -55,20 +55,14 @@ class Rules:
             recipe.validation,
         )
         self.run_id, self.keep, self.mode = settings.run, source.keep_replies, mode_tag(source)
-        self._settings, *self._earlier = (
+        # The earlier ones are for template arguments that the data set had before.
+        self._settings, *self.earlier_settings = (
             settings_key(model, kwargs, self.sampling.seed, settings.epoch)
             for kwargs in (model.template_kwargs, *settings.earlier_kwargs_of(source.label))
         )
 
     def key(self, prompt: Prompt, turn: int, parent: Generation | None, sample: int, resample: int) -> str:
         return generation_key(self._settings, prompt.script, turn, parent.id if parent else None, sample, resample)
-
-    def earlier_keys(
-        self, prompt: Prompt, turn: int, parent: Generation | None, sample: int, resample: int
-    ) -> list[str]:
-        """The same request's keys under template arguments that the data set had before."""
-        parent_id = parent.id if parent else None
-        return [generation_key(each, prompt.script, turn, parent_id, sample, resample) for each in self._earlier]
 
     def reasons(self, faults: Sequence[str]) -> tuple[str, ...]:
         return tuple(fault for fault in faults if self.validation.policy(fault) != "keep") if faults else ()
@@ -120,7 +114,8 @@ def _follow(prompt: Prompt, sample: int, lookup: Lookup, rules: Rules, contested
         for resample in count():
             key = rules.key(prompt, turn, parent, sample, resample)
             records = lookup(key, asked)
-            for earlier in rules.earlier_keys(prompt, turn, parent, sample, resample):
+            for settings in rules.earlier_settings:
+                earlier = generation_key(settings, prompt.script, turn, parent.id if parent else None, sample, resample)
                 records = [*records, *lookup(earlier, asked)]
             standing, wants_more = _standing(records, rules, contested)
             if standing is None or wants_more:

@@ -1,7 +1,7 @@
 """What tracemill stores, and the Arrow schemas it is stored in. docs/data-format.md describes each."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -56,7 +56,7 @@ class Prompt(msgspec.Struct, frozen=True):
     reference: str | None = None
 
 
-class Asked(NamedTuple):
+class Asked(msgspec.Struct, frozen=True):
     """The place in a conversation that a reply is for."""
 
     prompt: Prompt

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from types import SimpleNamespace
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 from tracemill.dataset.records import JOURNAL
 from tracemill.dataset.storage import StorageError
-from tracemill.dataset.storage.tables import DamagedTable, read_table, to_parquet
+from tracemill.dataset.storage.tables import DamagedTable, among, read_table, to_parquet
 from tracemill.errors import FatalError
 
 KINDS = {
@@ -72,3 +73,13 @@ def test_an_outage_is_not_taken_for_damage():
 
     with pytest.raises(StorageError, match="out of reach"):
         read(to_parquet(TABLE), ["text"], Away)
+
+
+HASHES = st.lists(st.sampled_from([0, 1, 2**63, 2**64 - 2, 2**64 - 1]) | st.integers(0, 2**64 - 1))
+
+
+@settings(derandomize=True, deadline=None)
+@given(HASHES, HASHES)
+def test_among_finds_just_the_known_hashes(wanted, known):
+    found = among(np.array(wanted, np.uint64), np.array(known, np.uint64))
+    assert found.tolist() == [each in known for each in wanted]

@@ -20,6 +20,7 @@ from tracemill.dataset.storage import Storage, documents
 from tracemill.dataset.storage.tables import hashes, values
 
 _RETIRED = "work/retired"
+_KEYS_IN_A_RANGE = 4
 _REPLIES = pa.schema(
     {
         "source": pa.string(),
@@ -100,6 +101,10 @@ class Index:
         self.replies = pa.concat_tables(replies)  # one row for each stored record
         order = np.argsort(every_key := np.concatenate(keys), kind="stable")
         self._keys, self._places = every_key[order].data, np.concatenate(places)[order].data
+        # Hashes are spread evenly, so their first bits narrow a search to a few.
+        bits = max(1, (len(order) // _KEYS_IN_A_RANGE).bit_length())
+        self._shift = 64 - bits
+        self._ranges = np.searchsorted(every_key[order] >> self._shift, np.arange(2**bits + 1, dtype=np.uint64)).data
 
     def add(self, record: Generation) -> None:
         self._added.setdefault(record.key, []).append(record)
@@ -110,20 +115,24 @@ class Index:
         Without `asked`, the custom checks' faults and the score may be out of date.
         """
         found: dict[str, Generation] = {}
-        at = bisect_left(self._keys, hash_ := int(key[:16], 16))
-        while at < len(self._keys) and self._keys[at] == hash_:
+        first_bits = (hash_ := int(key[:16], 16)) >> self._shift
+        end = self._ranges[first_bits + 1]
+        at = bisect_left(self._keys, hash_, self._ranges[first_bits], end)
+        while at < end and self._keys[at] == hash_:
             number, row = divmod(self._places[at], 1 << 32)
             file, packed, ends = self._files[number]
             record = _UNPACK(packed[ends[row] : ends[row + 1]])
             if record.key == key and record.id not in found:
                 checker = self._checkers.get(asked.prompt.source if asked else record.source)
                 if current := self._current(msgspec.structs.replace(record, file=file), checker):
-                    found[record.id] = current
+                    found[record.id] = self.judgements.current(current, asked) if asked else current
                 else:
                     self.wrong_prompts += 1
             at += 1
-        records = [*found.values(), *self._added.get(key, ())]
-        return [self.judgements.current(record, asked) for record in records] if asked else records
+        records = [*found.values()]
+        for record in self._added.get(key, ()):
+            records.append(self.judgements.current(record, asked) if asked else record)
+        return records
 
     def _current(self, record: Generation, checker: Checker | None) -> Generation | None:
         if checker is None or record.checked_with == checker.fingerprint:

@@ -80,16 +80,20 @@ def _checksums(table: pa.Table) -> dict[str, int]:
 def _checksum(column: pa.ChunkedArray, crc: int) -> int:
     """Of the type and values, however Arrow holds them. Stored files carry it, so its result must never change."""
     if pa.types.is_list(column.type):
-        return _checksum(pc.list_flatten(column), _checksum(pc.list_value_length(column).fill_null(-1), crc))
+        return _checksum(pc.list_flatten(column), _lengths_checksum(pc.list_value_length(column), crc))
     crc = zlib.crc32(str(column.type).encode(), crc)
     if not pa.types.is_string(column.type):
         return zlib.crc32(column.to_numpy(), crc)
-    crc = _checksum(pc.binary_length(column).fill_null(-1), crc)
-    for texts in filter(len, column.drop_null().chunks):
+    crc = _lengths_checksum(pc.binary_length(column), crc)
+    for texts in filter(len, (column.drop_null() if column.null_count else column).chunks):
         _, offsets, data = texts.buffers()
         start, end = np.frombuffer(offsets, np.int32)[[texts.offset, texts.offset + len(texts)]]
         crc = zlib.crc32(memoryview(data)[start:end], crc)
     return crc
+
+
+def _lengths_checksum(lengths: pa.ChunkedArray, crc: int) -> int:
+    return _checksum(lengths.fill_null(-1) if lengths.null_count else lengths, crc)
 
 
 def to_table(structs: Sequence[msgspec.Struct], schema: pa.Schema) -> pa.Table:
@@ -111,6 +115,13 @@ def values(column: pa.ChunkedArray) -> list[Any]:
 def hashes(digests: pa.ChunkedArray) -> NDArray[np.uint64]:
     """The first 64 bits of each digest."""
     return np.frombuffer(bytes.fromhex("".join(values(digests))), ">u8")[::2].astype(np.uint64)
+
+
+def among(wanted: NDArray[np.uint64], known: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    """Like `np.isin`, but several times faster for a million hashes."""
+    if not len(known := np.sort(known)):
+        return np.zeros(len(wanted), bool)
+    return np.asarray(known.take(np.searchsorted(known, wanted), mode="clip") == wanted)
 
 
 def read_prompts(storage: Storage, key: str) -> pa.Table:

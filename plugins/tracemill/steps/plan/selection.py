@@ -12,7 +12,7 @@ from tracemill.dataset.records import seeded_order
 from tracemill.dataset.runs.results import InputCounts, Staged
 from tracemill.dataset.runs.settings import Settings
 from tracemill.dataset.storage import Storage
-from tracemill.dataset.storage.tables import read_table, to_parquet
+from tracemill.dataset.storage.tables import among, read_table, to_parquet
 from tracemill.recipe import Recipe
 from tracemill.steps.plan.near import near_identities
 
@@ -36,7 +36,7 @@ def select(
         # The same prompt in another mode gives other replies, so it is no duplicate.
         identity = alike.get(source.label, identity) ^ np.uint64(int(mode_tag(source)[:16] or "0", 16))
         # What has been paid for goes first, so that new rows in a source never push it out.
-        unpaid = ~np.isin(exact, replies.filter(pc.equal(replies["source"], source.label))["conversation"].to_numpy())
+        unpaid = ~among(exact, replies.filter(pc.equal(replies["source"], source.label))["conversation"].to_numpy())
         order = np.lexsort(
             [seeded_order(exact, source.seed), unpaid] if source.shuffle and not staged.sampled else [unpaid]
         )
@@ -55,7 +55,7 @@ def select(
                 why,
             )
         taken = np.concatenate([taken, identity[chosen]])
-        repeats = np.isin(identity, taken)
+        repeats = among(identity, taken)
         filtered = {**staged.filtered, "limit": int((~repeats).sum())}
         duplicates = int(repeats.sum()) - len(chosen)
         if rows := settings.trial:  # a sample of the full run's prompts, so that none of it is wasted
@@ -76,7 +76,7 @@ def select(
 def _first_distinct(
     order: NDArray[np.intp], identity: NDArray[np.uint64], taken: NDArray[np.uint64], limit: int | None
 ) -> NDArray[np.intp]:
-    free = order[~np.isin(identity[order], taken)]
+    free = order[~among(identity[order], taken)]
     return free[np.sort(np.unique(identity[free], return_index=True)[1])[:limit]]
 
 

@@ -70,16 +70,21 @@ def choose(
                 ledger.note(seen, None, own)
             else:
                 low, before = left_out(finished, own.keep), len(rows)
+                chosen: list[Generation] = []
+                unwanted: set[str] = set()
                 question = question_of(prompt.script) if is_split else 0
                 for sample, step in enumerate(finished):
                     new, shared = all_rows.of(prompt, sample, step, own, sample in low, question)
                     rows += new
+                    chosen += step.records
                     for record in step.records:
-                        sessions.update((record.session, *record.earlier_sessions))
+                        sessions.add(record.session)
+                        sessions.update(record.earlier_sessions)
+                        if sample in low:
+                            unwanted.add(record.id)
                     _count(counted, step, shared)
                 counted.shared_prompts += len(rows) == before
-                unwanted = {record.id for sample in low for record in finished[sample].records}
-                ledger.note(seen, [record for step in finished for record in step.records], own, unwanted)
+                ledger.note(seen, chosen, own, unwanted)
             seen.clear()
         tables.append(to_table(rows, VERDICTS))
     replay = _replay_summary(proven, recipe.validation.replay.tolerance)

@@ -39,7 +39,7 @@ class Rows:
                 continue
             self._given.add(mark)
             earlier = rows.pop() if rows and record.extends_parent and not reasons else None
-            rows.append(_row(prompt, turn, sample, record, earlier, rules, low and not reasons, question))
+            rows.append(_row(prompt, turn, sample, record, earlier, rules.mode, reasons, low and not reasons, question))
         return rows, shared
 
 
@@ -49,14 +49,15 @@ def _row(
     sample: int,
     record: Generation,
     earlier: Verdict | None,
-    rules: Rules,
+    mode: str,
+    reasons: tuple[str, ...],
     low: bool,
     question: int,
 ) -> Verdict:
     length = record.prompt_tokens + record.output_tokens
     generated = record.output_tokens + (earlier.output_tokens if earlier else 0)
     return Verdict(
-        id=row_id(prompt.id, sample, turn, rules.mode),
+        id=row_id(prompt.id, sample, turn, mode),
         conversation_id=prompt.id,
         source=prompt.source,
         source_id=prompt.source_id,
@@ -70,7 +71,7 @@ def _row(
         output_tokens=generated,
         reasoning_tokens=record.reasoning_tokens + (earlier.reasoning_tokens if earlier else 0),
         faults=tuple(dict.fromkeys((*earlier.faults, *record.faults))) if earlier else record.faults,
-        reasons=rules.reasons(record.faults),
+        reasons=reasons,
         metadata=prompt.metadata,
         reference=prompt.reference,
         score=record.score,

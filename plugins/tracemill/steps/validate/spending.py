@@ -28,24 +28,31 @@ class Ledger:
 
         `low`: the ids of those that are left out for a score.
         """
+        if len(stored) == 1 and chosen == stored and not low and not stored[0].faults:  # nearly always
+            self._add(stored[0], stored[0].output_tokens, _PUBLISHED)
+            return
         continued = {record.continues for record in stored if record.output_tokens}
         by_id = {record.id: record for record in chosen or ()}
         for record in stored:
             use: str | tuple[str] = _UNFINISHED if chosen is None else _UNUSED
             if row := by_id.get(record.id):
                 use = (reasons[0],) if (reasons := rules.reasons(row.faults)) else _LOW if row.id in low else _PUBLISHED
-            self._ids.append(int(record.id[:16], 16))
-            self._tokens.append(0 if record.id in continued else record.output_tokens)  # the next one has them
-            self._lost.append(record.lost_tokens)
-            self._uses.append(self._use_numbers.setdefault(use, len(self._use_numbers)))
+            self._add(record, 0 if record.id in continued else record.output_tokens, use)  # the next one has them
+
+    def _add(self, record: Generation, tokens: int, use: str | tuple[str]) -> None:
+        self._ids.append(int(record.id[:16], 16))
+        self._tokens.append(tokens)
+        self._lost.append(record.lost_tokens)
+        self._uses.append(self._use_numbers.setdefault(use, len(self._use_numbers)))
 
     def close(self, made: pa.Table, discarded: int, unfinished: int, preflight: int, replay: int) -> Spending:
         """`made`: the id and output_tokens of all that the same sessions made, noted here or not."""
         ids, first = np.unique(made["id"].to_numpy(), return_index=True)
-        stray = int(made["output_tokens"].to_numpy()[first[~np.isin(ids, self._ids)]].sum())
         uses = np.asarray(self._uses)
         order = np.argsort(uses, kind="stable")  # a record that any conversation publishes counts as published
-        once = order[np.unique(np.asarray(self._ids)[order], return_index=True)[1]]
+        noted, places = np.unique(np.asarray(self._ids)[order], return_index=True)
+        once = order[places]
+        stray = int(made["output_tokens"].to_numpy()[first[~np.isin(ids, noted, assume_unique=True)]].sum())
         sums = np.bincount(uses[once], np.asarray(self._tokens)[once], len(self._use_numbers))
         tokens = Counter({use: int(sums[number]) for use, number in self._use_numbers.items()})
         return Spending(

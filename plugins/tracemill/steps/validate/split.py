@@ -5,7 +5,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tracemill.dataset.records import Script, seeded_order
-from tracemill.dataset.storage.tables import hashes
+from tracemill.dataset.storage.tables import among, hashes
 from tracemill.dataset.versions.reader import Version
 from tracemill.model.digest import digest
 from tracemill.model.words import words_of
@@ -31,6 +31,6 @@ def held_out(verdicts: pa.Table, share: float, latest: Version | None) -> NDArra
         for split in ("train", "validation"):
             columns = (latest.hashes(file, "conversation_id") for file in latest.files(f"data/{split}-"))
             known = np.concatenate([np.empty(0, np.uint64), *columns])
-            rows[split] = np.bincount(question[np.isin(conversations, known)], minlength=len(questions))
+            rows[split] = np.bincount(question[among(conversations, known)], minlength=len(questions))
         held = np.where(rows["train"] + rows["validation"], rows["validation"] > rows["train"], held)
     return held[question]
