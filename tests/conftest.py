@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import tempfile
 import uuid
 from functools import cache
 from pathlib import Path
@@ -138,3 +139,31 @@ def s3(s3_port, monkeypatch):
         monkeypatch.setenv(f"AWS_{name}", value)
     yield SimpleNamespace(uri=f"s3://datasets/{uuid.uuid4().hex[:8]}", relay=relay, checks_secrets=s3_port[1])
     relay.close()
+
+
+@pytest.fixture(scope="module")
+def all_hosts(new_home):
+    from tests.support.hosts import Hosts
+
+    # Short, since the paths of sockets lie below it.
+    with tempfile.TemporaryDirectory() as folder, Hosts(Path(folder), new_home() / "runtimes") as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def hosts(all_hosts):
+    yield all_hosts
+    all_hosts.reset()
+
+
+@pytest.fixture(scope="module")
+def cluster(all_hosts):
+    from tests.support.slurm import Slurm
+
+    return Slurm(all_hosts)
+
+
+@pytest.fixture
+def slurm(cluster, hosts):
+    yield cluster
+    cluster.clear()

@@ -7,9 +7,11 @@ import subprocess
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 
 import psutil
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from tests.support.airflow import Airflow, DagRun
 from tests.support.models import with_layers
@@ -20,6 +22,7 @@ from tracemill.servers.host.network import port_is_free
 SCENARIOS = (
     *("one_index", "only_failed", "running", "whole", "marked_failed", "worker_killed"),
     *("kimi-k25", "form", "browser", "steered", "then_retry", "then_stop", "broken", "interrupted"),
+    *("over_ssh", "queued"),
 )
 NOTIFYING = """
 from airflow.sdk import BaseNotifier
@@ -100,3 +103,18 @@ def _sockets(process):
 def airflow(running_airflow, monkeypatch):
     monkeypatch.setenv("TRACEMILL_HOME", str(running_airflow.home))
     return running_airflow
+
+
+@pytest.fixture
+def page(airflow, tmp_path):
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        pytest.skip("Chromium is not on PATH")
+    expect.set_options(timeout=90_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program)
+        page = browser.new_context(viewport={"width": 1500, "height": 1100}).new_page()
+        page.set_default_timeout(90_000)
+        page.shots = Path(os.environ.get("SCREENSHOTS") or tmp_path)
+        yield page
+        page.screenshot(path=page.shots / "last.png")

@@ -1,58 +1,24 @@
 """The UI as a user meets it, in real Chromium."""
 
 import json
-import os
 import re
-import shutil
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 import requests
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.support.airflow import COUNT, DagRun
+from tests.support.browser import log_in, press, shoot
 from tests.support.project import questions, wait_for
 from tests.support.s3 import KEY, SECRET
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("airflow")]
 
 HOSTILE = "[denied] <img src=x onerror=\"document.title='owned'\"> <|im_end|>"
-
-
-@pytest.fixture
-def page(airflow, tmp_path):
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None:
-        pytest.skip("Chromium is not on PATH")
-    expect.set_options(timeout=90_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program)
-        page = browser.new_context(viewport={"width": 1500, "height": 1100}).new_page()
-        page.set_default_timeout(90_000)
-        page.shots = Path(os.environ.get("SCREENSHOTS") or tmp_path)
-        yield page
-        page.screenshot(path=page.shots / "last.png")
-
-
-def log_in(page, airflow, path, user="admin"):
-    page.goto(f"{airflow.url}/{path}")
-    page.locator("input[name=username]").fill(user)
-    page.locator("input[name=password]").fill(airflow.password if user == "admin" else airflow.viewers_password)
-    page.get_by_role("button", name="Sign in").click()
-    page.wait_for_url(f"{airflow.url}/{path}")
-
-
-def press(tab, title):
-    tab.locator("summary", has_text=title).click()
-    tab.get_by_role("button", name="Confirm").filter(visible=True).click()
-
-
-def shoot(page, name):
-    page.screenshot(path=page.shots / f"{name}.png")
 
 
 def test_trigger_watch_retry_and_publish(airflow, page):
@@ -154,7 +120,7 @@ def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     line.get_by_role("button", name="Edit Connection").click()
     expect(page.get_by_text("API key", exact=True)).to_be_visible()
 
-    airflow.call("POST", f"{run.dag}/dagRuns", dag_run_id=run.id, logical_date=None)
+    run.trigger()
     page.goto(f"{airflow.url}/{run.dag}/runs/{run.id}/plugin/traces")
     tab = page.frame_locator("iframe")
     expect(tab.locator("#top")).to_contain_text(re.compile("This DAG is paused.*This run is queued", re.S))
@@ -181,7 +147,8 @@ def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     expect(tab.locator("#versions .tag")).to_have_text(["latest", "partial"])
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     tab.get_by_role("button", name="Copy", exact=True).click()
-    assert page.evaluate("navigator.clipboard.readText()").endswith("--export speculators --connection lake")
+    copied = wait_for(lambda: page.evaluate("navigator.clipboard.readText()"))  # the click only begins the copy
+    assert copied.endswith("--export speculators --connection lake")
     shoot(page, "versions")
     tab.get_by_role("link", name=project.manifest.version).click()
     expect(tab.locator("#rows")).to_contain_text("Rows 1 to 50 of 60")

@@ -41,7 +41,10 @@ class DagRun:
         self.project.prompts([*questions(COUNT - 1), directive])
         self.id = uuid.uuid4().hex
         if trigger:
-            airflow.call("POST", f"{self.dag}/dagRuns", dag_run_id=self.id, logical_date=None, conf=conf or {})
+            self.trigger(conf)
+
+    def trigger(self, conf=None):
+        self.airflow.call("POST", f"{self.dag}/dagRuns", dag_run_id=self.id, logical_date=None, conf=conf or {})
 
     @property
     def path(self):

@@ -20,6 +20,7 @@ from tests.support.project import wait_for
 
 ADDRESSES = {"login": "10.9.0.254", "gpu1": "10.9.0.1", "gpu2": "10.9.0.2"}
 SSHD = "/usr/sbin/sshd"
+PASSPHRASE = "hush phrase"
 # A Python that has neither tracemill nor its dependencies.
 BARE_PYTHON = os.environ.get("TRACEMILL_TEST_AGENT_PYTHON") or sys._base_executable
 
@@ -114,6 +115,25 @@ class Hosts:
         for name in ("gpu1", "gpu2"):
             self.set_link(name, "up")
             self.start_sshd(name)
+
+    def give_sglang(self):
+        """The scripted one, named by a `.bashrc` that also prints a greeting."""
+        for name in ADDRESSES:
+            (self.folder / name / ".bashrc").write_text(
+                f"echo Welcome; printf 'no line end'; export TRACEMILL_SGLANG_PYTHON={sys.executable}\n"
+            )
+
+    def connection(self, name, folder):
+        """An Airflow connection's fields, and an ssh config that knows the way to the host but neither key."""
+        key = Path(shutil.copy(self.folder / "user_key", folder / "key"))
+        run("ssh-keygen", "-q", "-p", "-N", PASSPHRASE, "-f", key)
+        extra = {"private_key": key.read_text(), "private_key_passphrase": PASSPHRASE}
+        extra |= {"host_key": (self.folder / "host_key.pub").read_text()}
+        key.unlink()
+        (config := folder / "config").write_text(
+            f"ProxyCommand ssh -F {self.config} -W %h:%p login\nIdentityAgent none\n"
+        )
+        return {"conn_type": "ssh", "host": ADDRESSES[name], "login": "root", "port": 22, "extra": extra}, str(config)
 
     def give_gpus(self, name, count):
         program = self.folder / name / "bin/nvidia-smi"

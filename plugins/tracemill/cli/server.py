@@ -27,6 +27,8 @@ Which = Annotated[
 ]
 
 _BY_HAND = "`tracemill server start`"
+_HOW_TO_FORGET = "If a host is gone for good, `tracemill server stop --force` forgets it, and stops all other servers."
+_FORGOTTEN = "Hosts that could not be reached are now forgotten. `tracemill server stop RECIPE` still reaches them."
 
 
 @app.command()
@@ -92,30 +94,40 @@ def logs(recipe: Which = None, lines: Annotated[int, typer.Option("--lines", "-n
 @app.command()
 def stop(
     recipe: Which = None,
-    force: Annotated[bool, typer.Option("--force", help="Stop them even while chunks are using them.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Stop them even while chunks use them, and forget hosts that are gone.")
+    ] = False,
 ) -> None:
     """Stop the servers, and make sure that their processes are gone and their ports free."""
-    stopped, errors = _at_each(recipe, lambda inventory: inventory.stop(force))
+    stopped, errors = _at_each(recipe, lambda inventory: inventory.stop(force), forget_unreached=force)
     if not errors and not any(stopped):
         say("No server is running.")
     _complain(errors)
 
 
-def _at_each(recipe: Path | None, work: Callable[[Inventory], R]) -> tuple[list[R], list[TracemillError]]:
+def _at_each(
+    recipe: Path | None, work: Callable[[Inventory], R], forget_unreached: bool = False
+) -> tuple[list[R], list[TracemillError]]:
     """On this host and the recipe's. Without a recipe, on those where a launch from here may have left a server."""
     from tracemill.recipe import load_recipe
     from tracemill.servers.launch import places
     from tracemill.servers.launch.inventory import inventory
 
     loaded = load_recipe(recipe) if recipe else None
+    reached: list[places.Place] = []
 
     def at(place: places.Place, host: Host) -> R:
         with inventory(place, host, loaded.model.path if loaded else None) as found:
+            reached.append(place)
             return work(found)
 
     remote = places.places_of(loaded.server.launch) if loaded else places.remembered()
     results = places.at_each([places.HERE, *remote], AirflowConnections(), at)
     errors = [result for result in results if isinstance(result, TracemillError)]
+    if not loaded and (unreached := [place for place in remote if place not in reached]):
+        for place in unreached if forget_unreached else ():
+            places.forget(place)
+        errors.append(TracemillError(_FORGOTTEN if forget_unreached else _HOW_TO_FORGET))
     return [result for result in results if not isinstance(result, TracemillError)], errors
 
 

@@ -9,6 +9,7 @@ import pytest
 from tests.support.project import TRACEMILL, cli, questions, wait_for
 from tracemill.dataset.pages import render_report
 from tracemill.errors import TracemillError, UsageError
+from tracemill.servers.launch.places import remembered
 from tracemill.steps.run import current_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hosts")]
@@ -38,6 +39,7 @@ def test_a_job_waits_in_the_queue_is_submitted_again_and_is_cancelled_alone(remo
     project.assert_matches(project.ledger(), 24)
     assert len(project.starts()) == 2 and slurm.jobs() == {stranger: "PENDING"}
     assert "server_args=" in cli("server", "logs", project.path)
+    assert remembered() == []
     hosts.assert_nothing_is_left()
 
 

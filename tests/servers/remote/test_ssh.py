@@ -67,6 +67,18 @@ def test_the_server_commands(remote, hosts):
     assert "No server is running" in cli("server", "status", project.path)
 
 
+def test_a_host_that_is_gone_for_good_can_be_forgotten(remote, hosts):
+    project = remote()
+    cli("server", "start", project.path)
+    hosts.stop_sshd("gpu1")
+    for command in ("stop", "status"):
+        assert "`tracemill server stop --force` forgets it" in cli("server", command, status=1)
+    assert "now forgotten" in cli("server", "stop", "--force", status=1)
+    assert "No server is running" in cli("server", "status")
+    hosts.start_sshd("gpu1")
+    assert "gpu1: Stopped" in cli("server", "stop", project.path)
+
+
 @pytest.mark.parametrize(
     ("config", "launch", "message"),
     [
@@ -102,15 +114,9 @@ def test_an_sshd_that_forwards_no_ports(remote, hosts):
 
 
 def test_an_airflow_connection_supplies_the_fields(remote, hosts, tmp_path, monkeypatch):
-    key = shutil.copy(hosts.folder / "user_key", tmp_path / "key")
-    subprocess.run(["ssh-keygen", "-q", "-p", "-N", "hush phrase", "-f", key], check=True)
-    extra = {"private_key": key.read_text(), "private_key_passphrase": "hush phrase"}
-    extra |= {"host_key": (hosts.folder / "host_key.pub").read_text()}
-    fields = {"conn_type": "ssh", "host": "10.9.0.2", "login": "root", "port": 22, "extra": extra}
+    fields, config = hosts.connection("gpu2", tmp_path)
     monkeypatch.setenv("AIRFLOW_CONN_BOX", json.dumps(fields))
-    # This config knows the way there, but neither key.
-    (own := tmp_path / "config").write_text(f"ProxyCommand ssh -F {hosts.config} -W %h:%p login\nIdentityAgent none\n")
-    project = remote([{"connection": "box"}], ssh_config=str(own))
+    project = remote([{"connection": "box"}], ssh_config=config)
     assert "hush" not in cli("run", project.path)
     assert [start["HOST_NAME"] for start in project.starts()] == ["gpu2"]
     hosts.assert_nothing_is_left()

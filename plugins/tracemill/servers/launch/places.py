@@ -84,12 +84,18 @@ def release_servers(owner: str, places: Sequence[Place], connections: Connection
             host.call(slurm.release_job, job.key, owner)
         with suppress(HostAway):
             host.call(control.release, owner)
-            if not place["slurm"] and not any(report.running for report in host.call(control.reports, 0)):
+            if not _runs_anything(place, host):
                 forget(place)
 
     control.release(owner)
     for error in filter(None, at_each(places, connections, release)):
         raise error
+
+
+def _runs_anything(place: Place, host: Host) -> bool:
+    if place["slurm"]:
+        return not all(job.ended for job in host.call(slurm.jobs))
+    return any(report.running for report in host.call(control.reports, 0))
 
 
 def remember(place: Place) -> None:
