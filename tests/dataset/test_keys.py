@@ -7,7 +7,8 @@ import msgspec
 import pytest
 
 from tests.support.project import Project
-from tracemill.dataset.records import FollowUp, Generation, Prompt, Script
+from tracemill.dataset.keys import generation_key
+from tracemill.dataset.records import FollowUp, Script
 from tracemill.dataset.runs.results import Mendable
 from tracemill.dataset.state import DATASET
 from tracemill.model.messages import Message, ToolCall
@@ -27,7 +28,7 @@ SCRIPTS = {
     "second turn": Script((QUESTION,), (FollowUp((Message("user", "Sure?"),)),)),
     "tool result": Script((QUESTION,), (FollowUp((Message("tool", "Noon"),), ("clock",)),), (TOOL,)),
 }
-PARENT = Generation("a" * 32, "", 0, "", "", "", "", None, None, "stop", None, 0, 0, 0, False, ())
+PARENT = "a" * 32
 
 
 def key_of(folder, case):
@@ -39,7 +40,7 @@ def key_of(folder, case):
     run.settings = msgspec.structs.replace(run.settings, model=model)
     turn = len(script.follow_ups)
     numbers = case.get("sample", 0), case.get("resample", 0)
-    return run.rules(Mendable())["set"].key(Prompt("", "", "", script), turn, PARENT if turn else None, *numbers)
+    return generation_key(run.rules(Mendable())["set"].settings, script, turn, PARENT if turn else None, *numbers)
 
 
 @pytest.mark.parametrize("case", GOLDEN, ids=lambda case: case["key"][:6] + "-" + case["model"])

@@ -202,6 +202,18 @@ def test_the_same_job_on_s3(project, server, s3):
     assert not any(key.endswith(".seg") for key in project.storage.list("work/journal"))
 
 
+@pytest.mark.parametrize("change", ["discarded", "deleted"])
+def test_validation_sees_what_happened_to_the_journal_after_a_plan_with_no_work(project, change):
+    project.run()
+    run = project.planned()
+    if change == "discarded":
+        journal.retire(run.storage, project.manifest.servers[0].id)
+    else:
+        run.storage.delete(journal.compact(run.storage))
+    with pytest.raises(FatalError, match="5 selected prompts have no finished generation"):
+        validate(run)
+
+
 def test_an_outcome_from_before_a_clear_does_not_hide_a_failed_validation(project):
     project.run()
     run = project.planned()

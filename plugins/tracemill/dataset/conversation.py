@@ -1,7 +1,6 @@
 """The one place that decides what a conversation needs next. Plan, generate and validate all ask here."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Literal
@@ -19,8 +18,7 @@ Lookup = Callable[[str, Asked], Sequence[Generation]]
 Ending = Literal["complete", "failed_check", "tool_mismatch", "too_long", "unrenderable"]
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(msgspec.Struct, frozen=True):
     key: str
     turn: int
     parent: Generation | None
@@ -56,13 +54,14 @@ class Rules:
         )
         self.run_id, self.keep, self.mode = settings.run, source.keep_replies, mode_tag(source)
         # The earlier ones are for template arguments that the data set had before.
-        self._settings, *self.earlier_settings = (
+        self.settings, *self.earlier_settings = (
             settings_key(model, kwargs, self.sampling.seed, settings.epoch)
             for kwargs in (model.template_kwargs, *settings.earlier_kwargs_of(source.label))
         )
 
-    def key(self, prompt: Prompt, turn: int, parent: Generation | None, sample: int, resample: int) -> str:
-        return generation_key(self._settings, prompt.script, turn, parent.id if parent else None, sample, resample)
+    def first_key(self, prompt: Prompt) -> str:
+        """Conversations that begin alike have the same one."""
+        return generation_key(self.settings, prompt.script, 0, None, 0, 0)
 
     def reasons(self, faults: Sequence[str]) -> tuple[str, ...]:
         return tuple(fault for fault in faults if self.validation.policy(fault) != "keep") if faults else ()
@@ -112,18 +111,17 @@ def _follow(prompt: Prompt, sample: int, lookup: Lookup, rules: Rules, contested
     for turn, follow_up in enumerate((*prompt.script.follow_ups, None)):
         asked = Asked(prompt, sample, turn)
         for resample in count():
-            key = rules.key(prompt, turn, parent, sample, resample)
-            records = lookup(key, asked)
+            place = (prompt.script, turn, parent.id if parent else None, sample, resample)
+            records = lookup(key := generation_key(rules.settings, *place), asked)
             for settings in rules.earlier_settings:
-                earlier = generation_key(settings, prompt.script, turn, parent.id if parent else None, sample, resample)
-                records = [*records, *lookup(earlier, asked)]
+                records = [*records, *lookup(generation_key(settings, *place), asked)]
             standing, wants_more = _standing(records, rules, contested)
             if standing is None or wants_more:
                 return Request(key, turn, parent, standing, again=bool(resample or records))
             record = _within_bounds(standing, rules)
             reasons = rules.reasons(record.faults)
             graded = graded or (record if record.score is not None and not reasons else None)
-            if not rules.tries_again(record, resample, last_turn=follow_up is None):
+            if not (reasons or rules.keep) or not rules.tries_again(record, resample, last_turn=follow_up is None):
                 break
         resampled += resample
         if record.finish_reason == "no_room" and chosen:

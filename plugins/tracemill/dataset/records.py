@@ -44,7 +44,10 @@ class Script(msgspec.Struct, frozen=True, omit_defaults=True):
 
     @property
     def said(self) -> list[Message]:
-        return [*self.opening, *(message for follow_up in self.follow_ups for message in follow_up.messages)]
+        said = [*self.opening]
+        for follow_up in self.follow_ups:
+            said += follow_up.messages
+        return said
 
 
 class Prompt(msgspec.Struct, frozen=True):

@@ -4,7 +4,6 @@ import re
 import threading
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
 
@@ -127,7 +126,7 @@ class Chat:
             opened = self.ends_with(prompt_ids, opener.text)
             parts = split_thought(ids, opened, opener, closer, call, self.decode)
             if not opened and self.ends_with(prompt_ids, closer.text):
-                parts = replace(parts, closed_by_prompt=True)
+                parts = msgspec.structs.replace(parts, closed_by_prompt=True)
         return unwrapped(parts, *self.spec.wrapper) if any(self.spec.wrapper) else parts
 
     def split_again(self, message: Message) -> Message:

@@ -1,7 +1,8 @@
 """A reply, taken apart for the checks and for its published text."""
 
 import json
-from dataclasses import dataclass
+
+import msgspec
 
 from tracemill.model.chat import Chat
 from tracemill.model.markers import Pair, thought_in
@@ -9,8 +10,7 @@ from tracemill.model.messages import Ids, Message, ParsedCalls, Tools
 from tracemill.model.split import Parts
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(msgspec.Struct, frozen=True):
     chat: Chat
     output_ids: Ids
     stopped: bool

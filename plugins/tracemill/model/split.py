@@ -3,8 +3,9 @@
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+import msgspec
 import numpy as np
 
 from tracemill.model.markers import TAG
@@ -13,8 +14,7 @@ from tracemill.model.messages import Ids
 Decode = Callable[[Ids], str]
 
 
-@dataclass(frozen=True)
-class Parts:
+class Parts(msgspec.Struct, frozen=True):
     reasoning: str
     content: str  # with any tool calls still in it
     reasoning_tokens: int = 0  # generated ids up to the end of the thought, markers included
@@ -53,7 +53,7 @@ class Marker:
         ]
 
     def _around_control(self, ids: Ids, decode: Decode, token: str, id_: int) -> list[int]:
-        places: list[int] = np.flatnonzero(ids == id_).tolist()
+        places: list[int] = (ids == id_).nonzero()[0].tolist()
         if self.text == token:
             return [at + 1 for at in places]
         at_control, reach = self.text.index(token), len(self.text.encode())
@@ -107,7 +107,7 @@ def unwrapped(parts: Parts, lead: str, tail: str) -> Parts:
     if tail and content.rstrip().endswith(tail):
         content = content.rstrip().removesuffix(tail).rstrip("\n")
     left_over = not parts.calls and any(edge in content for edge in (lead, tail) if TAG.search(edge))
-    return replace(parts, content=content, stray=parts.stray or left_over)
+    return msgspec.structs.replace(parts, content=content, stray=parts.stray or left_over)
 
 
 def split_channels(ids: Ids, message_id: int, end_id: int, decode: Decode) -> Parts:

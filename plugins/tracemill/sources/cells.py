@@ -18,7 +18,10 @@ class Cells:
 
     def first(self, *names: str) -> str | None:
         """The first of these columns that holds something."""
-        return next((name for name in names if name in self.values and not is_empty(self.values[name])), None)
+        for name in names:
+            if name in self.values and not is_empty(self.values[name]):
+                return name
+        return None
 
     def take(self, name: str) -> Any:
         self.used.add(top_column(self.values, name))

@@ -67,7 +67,10 @@ def reply_of(content: str, reasoning: str = "", calls: list[Any] | None = None) 
 
 
 def _first(fields: dict[str, Any], *names: str) -> Any:
-    return next((fields[name] for name in names if fields.get(name) not in (None, "")), None)
+    for name in names:
+        if fields.get(name) not in (None, ""):
+            return fields[name]
+    return None
 
 
 def _kind(part: Any) -> str | None:

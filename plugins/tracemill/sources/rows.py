@@ -1,9 +1,10 @@
 """One row of a source file, and the limits on it."""
 
 import re
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
+
+import msgspec
 
 MAX_ROW_CHARS = 16 << 20
 MAX_DEPTH = 64
@@ -26,10 +27,9 @@ class Unreadable(Exception):
         self.file = file
 
 
-@dataclass(frozen=True)
-class Row:
+class Row(msgspec.Struct, frozen=True):
     position: int  # from 1: the line it begins on in JSONL, CSV and text; else its number in the file
-    values: dict[str, Any] = field(default_factory=dict)
+    values: dict[str, Any] = {}
     problem: str | None = None
 
 

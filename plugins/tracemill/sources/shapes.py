@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 from tracemill.errors import UsageError, suggestion
 from tracemill.model.messages import Message, Tools
@@ -33,14 +35,13 @@ _SPEAKERS = ROLES | {"customer": "user", "agent": "assistant"}
 _MESSAGES_AS_TEXT = re.compile(r"""\s*(?:\{\s*["']messages["']\s*:\s*)?\[\s*\{\s*["'](?:role|from|content)["']\s*:""")
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(msgspec.Struct, frozen=True):
     shape: str
     messages: list[Message]
     tools: Tools = ()
     column: str | None = None  # that held the question, if it stood by itself
     question: str | None = None  # without the columns that were added to it
-    used: set[str] = field(default_factory=set)
+    used: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,8 @@ class _Ask:
 
 def _request(cells: Cells, ask: _Ask) -> Found | None:
     """A call to OpenAI's or Anthropic's API, as in their batch files and NeMo Gym's."""
-    has_prompt = cells.first(*_CONVERSATIONS, *PROMPT_COLUMNS)
-    name = ask.column or cells.first(*_REQUESTS, *(() if has_prompt else _MAYBE_REQUESTS))
-    if name is None:
+    name = ask.column or cells.first(*_REQUESTS, *_MAYBE_REQUESTS)
+    if name is None or (not ask.column and name in _MAYBE_REQUESTS and cells.first(*_CONVERSATIONS, *PROMPT_COLUMNS)):
         return None
     body = at_path(cells.values, name)
     body = body if ask.column and not ask.named else structured(body)  # a prompt may itself be JSON
@@ -167,7 +167,7 @@ def _preference(cells: Cells, ask: _Ask) -> Found | None:
         return None
     value = cells.take(name)
     found = _in_disguise(value, name) if isinstance(value, str) else Found("", read_messages(value, name))
-    return found and replace(found, shape="preference")
+    return found and msgspec.structs.replace(found, shape="preference")
 
 
 SHAPES: dict[str, Callable[[Cells, _Ask], Found | None]] = {
@@ -298,4 +298,4 @@ class Shapes:
             refuse_media_tags(found.messages)
         if not self._text_only:
             refuse_media_columns(cells)
-        return replace(found, used=cells.used)
+        return msgspec.structs.replace(found, used=cells.used)

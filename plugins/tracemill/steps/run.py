@@ -8,7 +8,7 @@ through `perform`, which first waits until no other run is working on the data s
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
@@ -49,6 +49,7 @@ class Run:
         self.secrets: Secrets = {}
         self.stop = threading.Event()
         self.hold = Hold(storage, self.id, trial=bool(settings.trial))
+        self.spare_index: Index | None = None  # left by a plan with nothing to generate, for a step in the same process
 
     @classmethod
     def open(cls, ref: RunRef, connections: Connections) -> Self:
@@ -91,7 +92,11 @@ class Run:
     def judge(self) -> Judge:
         return Judge(self.recipe, self.checkers)
 
-    def index(self, files: Iterable[str]) -> Index:
+    def index(self, files: Sequence[str]) -> Index:
+        spare, self.spare_index = self.spare_index, None
+        if spare and spare.is_current_for(files):
+            return spare
+        del spare
         return Index(self.storage, files, self.checkers, self.judge)
 
     def servers(self, owner: str | None = None) -> Servers:

@@ -100,11 +100,16 @@ class Index:
             replies.append(pa.table([*columns, table["session"].dictionary_encode()], _REPLIES))
         self.replies = pa.concat_tables(replies)  # one row for each stored record
         order = np.argsort(every_key := np.concatenate(keys), kind="stable")
-        self._keys, self._places = every_key[order].data, np.concatenate(places)[order].data
+        self._keys, self._places = (sorted_keys := every_key[order]).data, np.concatenate(places)[order].data
         # Hashes are spread evenly, so their first bits narrow a search to a few.
         bits = max(1, (len(order) // _KEYS_IN_A_RANGE).bit_length())
         self._shift = 64 - bits
-        self._ranges = np.searchsorted(every_key[order] >> self._shift, np.arange(2**bits + 1, dtype=np.uint64)).data
+        self._ranges = np.searchsorted(sorted_keys >> self._shift, np.arange(2**bits + 1, dtype=np.uint64)).data
+
+    def is_current_for(self, files: Sequence[str]) -> bool:
+        """Whether reading these files anew would give the same. A file's name is its content's hash."""
+        same_files = [file for file, _, _ in self._files] == list(files)
+        return same_files and not self._added and retired_sessions(self._storage) == self.retired
 
     def add(self, record: Generation) -> None:
         self._added.setdefault(record.key, []).append(record)
@@ -124,7 +129,11 @@ class Index:
             record = _UNPACK(packed[ends[row] : ends[row + 1]])
             if record.key == key and record.id not in found:
                 checker = self._checkers.get(asked.prompt.source if asked else record.source)
-                if current := self._current(msgspec.structs.replace(record, file=file), checker):
+                msgspec.structs.force_setattr(record, "file", file)
+                current: Generation | None = record
+                if checker and checker.fingerprint != record.checked_with:
+                    current = self._as_checked_by(checker, record)
+                if current:
                     found[record.id] = self.judgements.current(current, asked) if asked else current
                 else:
                     self.wrong_prompts += 1
@@ -134,9 +143,7 @@ class Index:
             records.append(self.judgements.current(record, asked) if asked else record)
         return records
 
-    def _current(self, record: Generation, checker: Checker | None) -> Generation | None:
-        if checker is None or record.checked_with == checker.fingerprint:
-            return record
+    def _as_checked_by(self, checker: Checker, record: Generation) -> Generation | None:
         if (checker.fingerprint, record.file) not in self._findings:
             self._findings[checker.fingerprint, record.file] = self._check_again(record.file, checker)
         findings = self._findings[checker.fingerprint, record.file]

@@ -16,8 +16,7 @@ from tracemill.servers.backends.http import QUICK, Http, required
 from tracemill.servers.host.health import HEALTH_SECONDS
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(msgspec.Struct, frozen=True):
     """A reply, or the next piece of one."""
 
     output_ids: Ids
@@ -165,10 +164,9 @@ def checked_ids(ids: list[int], counted: int, seen: int, prompt: list[int], voca
         )
     if len(ids) != counted:
         raise Corrupt(f"the reply has {len(ids)} ids but counts {counted}")
-    array = np.array(ids, dtype=np.int32)
-    if ids and array.view(np.uint32).max() >= vocab_size:  # which takes in negative ones
+    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
         raise Corrupt("the reply has ids outside the model's vocabulary")
-    return array
+    return np.array(ids, dtype=np.int32)
 
 
 def whole(reply: Reply) -> Reply:

@@ -16,7 +16,6 @@ from array import array
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -90,7 +89,7 @@ class Pieces:
                             finish = "stop"
                         elif finish == "length" and size <= received < most - len(so_far):
                             finish = None
-                        yield piece if finish == piece.finish_reason else replace(piece, finish_reason=finish)
+                        yield msgspec.structs.replace(piece, finish_reason=finish)
                 if finish:
                     return
             except IntervalIgnored:

@@ -63,7 +63,7 @@ class GrowingReply:
 
     @property
     def ids(self) -> Ids:
-        return np.concatenate([self._extends, self.draft.ids])
+        return np.concatenate([self._extends, self.draft.ids]) if len(self._extends) else self.draft.ids
 
     @property
     def has_stopped(self) -> bool:
@@ -106,7 +106,7 @@ class GrowingReply:
 
     def _ask(self, endpoint: Endpoint, wanted: int, rid: str) -> Ask | None:
         """None if the reply so far fills its cap or the server's context."""
-        ids, model, session = [*self._prompt.tolist(), *self.ids.tolist()], self._model, endpoint.session
+        ids, model, session = self._prompt.tolist() + self.ids.tolist(), self._model, endpoint.session
         # Asking for more than the context holds is an error, not a shorter reply.
         context, longest = endpoint.context, session.server.max_prompt
         room = min(wanted, context - len(ids) - 1) if context else wanted

@@ -66,6 +66,7 @@ def plan(run: Run) -> Plan:
     _warn_of_unparsed_calls(run)
     size = chunk_size(run.recipe, run.servers, len(work.place))
     chunks = _write_chunks(run.storage, size, may_sort_by_length(run.recipe), selection, work, index.replies, folder)
+    run.spare_index = None if chunks else index
     selected, left = by_source.total(), len(work.place)
     log.info("%s prompts selected, %s with work left, in %s chunks", f"{selected:,}", f"{left:,}", len(chunks))
     state.note(
@@ -108,28 +109,27 @@ def _missing_work(
     """
     fresh, held_back, start, mended = Counter[str](), Counter[str](), 0, False
     journals: dict[tuple[str, ...], int] = {(): 0}
-    files: set[str] = set()
+    seen: list[Generation] = []
     parts, sources = [], {label: number for number, label in enumerate(rules)}
 
     def lookup(key: str, asked: Asked) -> Sequence[Generation]:
-        records = index.lookup(key, asked)
-        files.update([record.file for record in records])
+        seen.extend(records := index.lookup(key, asked))
         return records
 
     for key in selection:
         table, found = read_prompts(storage, key), []
         for row, prompt in enumerate(prompts_in(table)):
-            files.clear()
+            seen.clear()
             index.wrong_prompts = 0
             own = rules[prompt.source]
             if Request in [type(advance(prompt, sample, lookup, own)) for sample in range(own.sampling.samples)]:
-                fresh[prompt.source] += not files or index.wrong_prompts > 0
+                fresh[prompt.source] += not seen or index.wrong_prompts > 0
                 mended |= index.wrong_prompts > 0
                 if not wanted(prompt.source):
                     held_back[prompt.source] += 1
                     continue
-                first_key, turns = int(own.key(prompt, 0, None, 0, 0)[:16], 16), len(prompt.script.follow_ups) + 1
-                needs = journals.setdefault(tuple(sorted(files)), len(journals))
+                first_key, turns = int(own.first_key(prompt)[:16], 16), len(prompt.script.follow_ups) + 1
+                needs = journals.setdefault(tuple(sorted({record.file for record in seen})), len(journals))
                 found.append((row, first_key, sources[prompt.source], turns, needs))
         columns = np.array(found, _FOUND)
         conversations, answered = (table[name].to_numpy()[columns["row"]] for name in ("exact", "answered"))

@@ -7,6 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tracemill.dataset.storage.scatter import groups
+from tracemill.dataset.storage.tables import among
 from tracemill.recipe import Recipe
 from tracemill.recipe.schema import Budget
 
@@ -79,7 +80,7 @@ def _expected_tokens(work: Work, entries: NDArray[np.intp], replies: pa.Table) -
     """From an earlier generation of the conversation, else from its source's answers, else from its turns."""
     wanted, turns = work.conversation[entries], work.turns[entries]
     earlier = replies.filter(
-        np.isin(replies["conversation"].to_numpy(), wanted) & (replies["output_tokens"].to_numpy() > 0)
+        among(replies["conversation"].to_numpy(), wanted) & (replies["output_tokens"].to_numpy() > 0)
     )
     means = earlier.group_by("conversation").aggregate([("output_tokens", "mean")]).to_pydict()
     before = dict(zip(means["conversation"], means["output_tokens_mean"], strict=True))

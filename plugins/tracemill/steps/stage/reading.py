@@ -51,7 +51,7 @@ class Stager:
         folder: str,
     ) -> None:
         self._storage, self._chat, self._forgotten = storage, chat, forgotten
-        self._source, self._located, self._benchmarks = source, located, benchmarks
+        self._source, self._label, self._located, self._benchmarks = source, source.label, located, benchmarks
         self._rows, self._columns, self._prompt_check = (
             Rows(source, located),
             Columns(source),
@@ -136,7 +136,7 @@ class Stager:
             return None
         except BadRow as error:
             reason = str(error).encode(errors="replace").decode()
-            self._rejected.add((self._source.label, file, row.position, reason), len(reason))
+            self._rejected.add((self._label, file, row.position, reason), len(reason))
             self._problems.note(f"{file}, row {row.position}", reason)
             return None
         loose = digest([(m.role, normalized(m.content), m.tool_calls) for m in script.said], script.tools)
@@ -148,7 +148,7 @@ class Stager:
         if found.shape not in self._examples:
             self._examples[found.shape] = self._example(script, source_id)
         hint, size = answered(found.messages, self._source), sum(len(each or "") for each in (text, *extras))
-        self._prompts.add((id_, self._source.label, source_id, *hashes, hint, text, *extras), size)
+        self._prompts.add((id_, self._label, source_id, *hashes, hint, text, *extras), size)
         return hashes
 
     def _example(self, script: Script, source_id: str) -> Example:
@@ -162,7 +162,7 @@ class Stager:
         return Example(source_id, _shortened(text), tokens, len(script.follow_ups) + 1)
 
     def _judge(self) -> None:
-        label, read, rejected = self._source.label, self._read, self._rejected.rows
+        label, read, rejected = self._label, self._read, self._rejected.rows
         if not read:
             raise FatalError(f"Source {label} is empty. Check its path.")
         if rejected > self._prompts.rows + self._filtered["exclude"] + self._filtered["forgotten"]:

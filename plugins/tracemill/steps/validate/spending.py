@@ -10,6 +10,7 @@ import pyarrow as pa
 from tracemill.dataset.conversation import Rules
 from tracemill.dataset.records import Generation
 from tracemill.dataset.runs.results import OutputCounts, Plan, Spending
+from tracemill.dataset.storage.tables import among
 
 _PUBLISHED, _UNUSED, _UNFINISHED, _LOW = "published", "unused", "unfinished", "low"
 
@@ -52,7 +53,7 @@ class Ledger:
         order = np.argsort(uses, kind="stable")  # a record that any conversation publishes counts as published
         noted, places = np.unique(np.asarray(self._ids)[order], return_index=True)
         once = order[places]
-        stray = int(made["output_tokens"].to_numpy()[first[~np.isin(ids, noted, assume_unique=True)]].sum())
+        stray = int(made["output_tokens"].to_numpy()[first[~among(ids, noted)]].sum())
         sums = np.bincount(uses[once], np.asarray(self._tokens)[once], len(self._use_numbers))
         tokens = Counter({use: int(sums[number]) for use, number in self._use_numbers.items()})
         return Spending(
