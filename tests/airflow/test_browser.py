@@ -100,6 +100,12 @@ def only_an_editor_steers(airflow, page, run):
     assert not [key for key in run.project.storage.list("work/runs") if key.endswith("closed.json")]
 
 
+def copied(page, tab):
+    """Empty if the click came before the page had settled, or the clipboard is not written yet."""
+    tab.locator(".command").get_by_role("button").click()
+    return page.evaluate("navigator.clipboard.readText()")
+
+
 def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     run = DagRun(airflow, "steered", "[gated]", trigger=False)
     server, project = serve(api_key="open-sesame", gate_file=str(run.gate)), run.project
@@ -146,9 +152,7 @@ def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     page.get_by_role("link", name="Data set").click()
     expect(tab.locator("#versions .tag")).to_have_text(["latest", "partial"])
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    tab.get_by_role("button", name="Copy", exact=True).click()
-    copied = wait_for(lambda: page.evaluate("navigator.clipboard.readText()"))  # the click only begins the copy
-    assert copied.endswith("--export speculators --connection lake")
+    assert wait_for(lambda: copied(page, tab)).endswith("--export speculators --connection lake")
     shoot(page, "versions")
     tab.get_by_role("link", name=project.manifest.version).click()
     expect(tab.locator("#rows")).to_contain_text("Rows 1 to 50 of 60")
