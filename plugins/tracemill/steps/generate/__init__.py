@@ -50,7 +50,7 @@ def _storage_returns(folder: RunFolder, patience: float, stop: threading.Event) 
 
 
 def _attempt(run: Run, index: int, next_may_load: threading.Event) -> None:
-    attempt = Attempt(run, run.folder.plan().chunks[index], next_may_load)
+    attempt = Attempt(run, index, next_may_load)
     try:
         # Read again after each pass: only what storage holds counts as done.
         while attempt.load():

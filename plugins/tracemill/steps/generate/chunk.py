@@ -13,7 +13,6 @@ from tracemill.dataset.conversation import Request, advance, advance_all
 from tracemill.dataset.journal import unfinished
 from tracemill.dataset.records import Asked, Prompt, Trace
 from tracemill.dataset.runs.progress import SHARE_SECONDS
-from tracemill.dataset.runs.results import Chunk
 from tracemill.dataset.storage import StorageError
 from tracemill.dataset.storage.tables import prompts_in, read_prompts
 from tracemill.errors import FatalError, Stopped
@@ -32,9 +31,11 @@ _JUDGING = ThreadPoolExecutor(1)  # so that a slow grader holds up no stream, an
 
 
 class Attempt:
-    def __init__(self, run: Run, chunk: Chunk, next_may_load: threading.Event) -> None:
+    def __init__(self, run: Run, index: int, next_may_load: threading.Event) -> None:
+        plan = run.folder.plan()
+        chunk, self._planned_journals = plan.chunks[index], set(plan.journals)
         self._run, self._chunk, self._stop, self._next_may_load = run, chunk, run.stop, next_may_load
-        self._rules = run.rules(run.folder.plan().mendable)
+        self._rules = run.rules(plan.mendable)
         self._folder = journal.folder(run.id, chunk.index)
         self._prompts = list(prompts_in(read_prompts(run.storage, chunk.prompts)))
         self._reporter, self._active = Reporter(run.folder, chunk, run.recipe.samplings, lambda: run.chat), 0
@@ -56,7 +57,7 @@ class Attempt:
         journal.drain_spool(run.storage)
         own = journal.compact(run.storage, self._folder)
         # Another run may have done this work since we planned it.
-        newer = sorted(set(journal.of_other_runs(run.storage, run.id)) - set(run.folder.plan().journals))
+        newer = sorted(set(journal.of_other_runs(run.storage, run.id)) - self._planned_journals)
         self._index = run.index([*self._chunk.journals, *newer, *own])
         self._index.judgements.settle(lambda: advance_all(self._prompts, self._index.lookup, self._rules))
         self._todo = [
