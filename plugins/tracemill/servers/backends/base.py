@@ -164,9 +164,10 @@ def checked_ids(ids: list[int], counted: int, seen: int, prompt: list[int], voca
         )
     if len(ids) != counted:
         raise Corrupt(f"the reply has {len(ids)} ids but counts {counted}")
-    if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
+    array = np.array(ids, dtype=np.int32)
+    if ids and array.view(np.uint32).max() >= vocab_size:  # which takes in negative ones
         raise Corrupt("the reply has ids outside the model's vocabulary")
-    return np.array(ids, dtype=np.int32)
+    return array
 
 
 def whole(reply: Reply) -> Reply:
