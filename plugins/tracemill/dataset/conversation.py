@@ -66,10 +66,10 @@ class Rules:
     def reasons(self, faults: Sequence[str]) -> tuple[str, ...]:
         return tuple(fault for fault in faults if self.validation.policy(fault) != "keep") if faults else ()
 
-    def tries_again(self, record: Generation, resample: int, last_turn: bool) -> bool:
+    def tries_again(self, record: Generation, faulty: bool, resample: int, last_turn: bool) -> bool:
         if not record.output_tokens:
             return False
-        faulty, keep = bool(self.reasons(record.faults)), self.keep
+        keep = self.keep
         if keep and last_turn and resample < keep.resamples:
             return faulty or (record.score is not None and keep.is_low(record.score))
         return faulty and resample < self.validation.resamples
@@ -121,7 +121,7 @@ def _follow(prompt: Prompt, sample: int, lookup: Lookup, rules: Rules, contested
             record = _within_bounds(standing, rules)
             reasons = rules.reasons(record.faults)
             graded = graded or (record if record.score is not None and not reasons else None)
-            if not (reasons or rules.keep) or not rules.tries_again(record, resample, last_turn=follow_up is None):
+            if not rules.tries_again(record, bool(reasons), resample, last_turn=follow_up is None):
                 break
         resampled += resample
         if record.finish_reason == "no_room" and chosen:

@@ -60,8 +60,9 @@ class _Ask:
 
 def _request(cells: Cells, ask: _Ask) -> Found | None:
     """A call to OpenAI's or Anthropic's API, as in their batch files and NeMo Gym's."""
-    name = ask.column or cells.first(*_REQUESTS, *_MAYBE_REQUESTS)
-    if name is None or (not ask.column and name in _MAYBE_REQUESTS and cells.first(*_CONVERSATIONS, *PROMPT_COLUMNS)):
+    has_prompt = cells.first(*_CONVERSATIONS, *PROMPT_COLUMNS)
+    name = ask.column or cells.first(*_REQUESTS, *(() if has_prompt else _MAYBE_REQUESTS))
+    if name is None:
         return None
     body = at_path(cells.values, name)
     body = body if ask.column and not ask.named else structured(body)  # a prompt may itself be JSON
