@@ -94,7 +94,10 @@ def release_servers(owner: str, places: Sequence[Place], connections: Connection
 
 def _runs_anything(place: Place, host: Host) -> bool:
     if place["slurm"]:
-        return not all(job.ended for job in host.call(slurm.jobs))
+        try:
+            return not all(job.ended for job in host.call(slurm.jobs))
+        except TracemillError:  # Slurm's silence about other data sets' jobs must not fail this teardown
+            return True
     return any(report.running for report in host.call(control.reports, 0))
 
 
