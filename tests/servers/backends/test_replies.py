@@ -132,9 +132,20 @@ def test_a_stream_that_was_aborted_is_a_fault():
         pieces_of(capture("stream-sglang-1.0.1")["abort_mid_stream"])
 
 
-def event(ids, total, finish=None):
+def event(ids, total, finish=None, text="", order=("text", "output_ids", "meta_info"), **style):
     meta = {"finish_reason": finish, "completion_tokens": total, "prompt_tokens": 1}
-    return json.dumps({"output_ids": ids, "meta_info": meta}).encode()
+    fields = {"text": text, "output_ids": ids, "meta_info": meta, "nested": {"output_ids": [7] * total}}
+    return json.dumps({name: fields[name] for name in order}, **style).encode()
+
+
+LAYOUTS = st.fixed_dictionaries(
+    {
+        "order": st.permutations(["text", "output_ids", "meta_info"])
+        | st.permutations(["text", "output_ids", "meta_info", "nested"]),
+        "separators": st.sampled_from([(",", ":"), (", ", ": "), (" , ", " : ")]),
+    }
+)
+TEXTS = st.lists(st.sampled_from(["a", "[", "]", ",", '"', "\\", '"output_ids":[3,', '"output_ids']), max_size=4)
 
 
 @given(
@@ -142,13 +153,16 @@ def event(ids, total, finish=None):
     st.sets(st.integers(1, 11)),
     st.booleans(),
     st.booleans(),
+    LAYOUTS,
+    st.data(),
 )
-def test_any_cut_into_events_gives_the_same_reply(ids, cuts, deltas, runs_ahead):
+def test_any_cut_into_events_gives_the_same_reply(ids, cuts, deltas, runs_ahead, layout, data):
     stream, ends = SglangStream([9], VOCABULARY), [*sorted(cut for cut in cuts if cut < len(ids)), len(ids)]
     got = []
     for start, end in pairwise([0, *ends]):
         sent = ids[start:end] if deltas else ids[: end + runs_ahead]
-        got += stream.read_event(event(sent, end, {"type": "length"} if end == len(ids) else None)).output_ids.tolist()
+        finish, text = {"type": "length"} if end == len(ids) else None, "".join(data.draw(TEXTS))
+        got += stream.read_event(event(sent, end, finish, text, **layout)).output_ids.tolist()
     assert got == ids
 
 
@@ -161,3 +175,13 @@ def test_a_stream_that_contradicts_itself_is_corrupt(last):
     stream.read_event(event([4, 5, 6], 3))
     with pytest.raises(Corrupt):
         stream.read_event(last)
+
+
+@pytest.mark.parametrize("id_", ["7.5", "7e0", '"7"', "null", "[7]", "-7", "-", " ", "07", "4294967303", "9" * 30])
+@pytest.mark.parametrize("known", [0, 3])
+def test_what_is_no_id_is_never_taken_for_one(id_, known):
+    stream = SglangStream([9], VOCABULARY)
+    for sent in range(1, known + 1):
+        stream.read_event(event([4, 5, 6][:sent], sent))
+    with pytest.raises(Fault):
+        stream.read_event(event([4, 5, 6, "?", 8], 5).replace(b'"?"', id_.encode()))

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from tracemill.dataset.sessions import ServerInfo
 from tracemill.errors import FatalError
@@ -156,7 +157,7 @@ def finish_of(kind: str | None) -> Literal["stop", "length"] | None:
     return "stop" if kind == "stop" else "length"
 
 
-def checked_ids(ids: list[int], counted: int, seen: int, prompt: list[int], vocab_size: int) -> Ids:
+def checked_ids(ids: NDArray[Any], counted: int, seen: int, prompt: list[int], vocab_size: int) -> Ids:
     if seen != len(prompt):
         raise FatalError(
             f"The server read {seen} prompt tokens where {len(prompt)} were sent, so its replies answer "
@@ -164,10 +165,10 @@ def checked_ids(ids: list[int], counted: int, seen: int, prompt: list[int], voca
         )
     if len(ids) != counted:
         raise Corrupt(f"the reply has {len(ids)} ids but counts {counted}")
-    array = np.array(ids, dtype=np.int32)
-    if ids and array.view(np.uint32).max() >= vocab_size:  # which takes in negative ones
+    numbers = ids.dtype == np.int64 and ids.ndim == 1
+    if len(ids) and not (numbers and ids[ids.argmin()] >= 0 and ids[ids.argmax()] < vocab_size):  # quicker than `max`
         raise Corrupt("the reply has ids outside the model's vocabulary")
-    return array
+    return ids.astype(np.int32)
 
 
 def whole(reply: Reply) -> Reply:

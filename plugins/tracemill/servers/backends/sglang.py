@@ -1,11 +1,14 @@
 """SGLang."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from tracemill.dataset.sessions import ServerInfo
 from tracemill.errors import FatalError
@@ -137,11 +140,12 @@ def sglang_reply(answer: Any, prompt: list[int], vocab_size: int) -> Reply:
 
 
 class _Event(msgspec.Struct):
-    output_ids: msgspec.Raw
+    output_ids: msgspec.Raw  # checked to be JSON, and not decoded
     meta_info: dict[str, Any]
 
 
 _EVENT = msgspec.json.Decoder(_Event)
+_IDS_KEY = re.compile(rb'"output_ids":\s*\[')  # never within a string, where quotes are escaped
 
 
 class SglangStream:
@@ -151,22 +155,27 @@ class SglangStream:
         self._prompt, self._vocab_size = prompt, vocab_size
         self.tokens, self.cumulative = 0, False
         self._last_id: int | None = None
-        self._old_ids, self._old_bytes = 0, 1  # at the start of a cumulative event's list, before the last known id
+        self._old_ids = self._old_bytes = 0  # at the start of a cumulative event's list, before the last known id
 
     def read_event(self, event: bytes) -> Reply:
-        """Decoding all that a cumulative event repeats would be the client's largest cost."""
+        """Reading the text and the ids that a cumulative event repeats would be the client's largest cost.
+
+        So they are cut out first. An event that is laid out in another way is read whole.
+        """
+        if not (key := _IDS_KEY.search(event)):
+            return self.read(decoded(event))
+        start, skipped = key.end(), self._old_ids
+        new, end = start + self._old_bytes, event.find(b"]", start)
+        if skipped and end > 0 and event.rfind(b",", start, min(new, end)) != new - 1:
+            raise Corrupt("the stream has changed ids that it had sent")
         try:
-            parts, skipped = _EVENT.decode(event), self._old_ids
+            rest = _EVENT.decode(b'{"output_ids":[' + event[new:])
+            ids = np.fromstring(event[new:end].strip(), np.int64, sep=",")  # which makes no Python object of each
         except ValueError:
             return self.read(decoded(event))
-        new = bytes(memoryview(parts.output_ids)[self._old_bytes :])
-        try:
-            ids = msgspec.json.decode(b"[" + new)
-        except ValueError:
-            raise Corrupt("the stream has changed ids that it had sent") from None
-        piece = self.read({"output_ids": ids, "meta_info": parts.meta_info}, skipped)
-        if self.cumulative and skipped + len(ids) == self.tokens:
-            self._old_ids, self._old_bytes = self.tokens - 1, self._old_bytes + new.rfind(b",") + 1
+        piece = self.read({"output_ids": ids, "meta_info": rest.meta_info}, skipped)
+        if self.cumulative and skipped + len(ids) == self.tokens > 1:
+            self._old_ids, self._old_bytes = self.tokens - 1, event.rfind(b",", start, end) + 1 - start
         return piece
 
     def read(self, answer: Any, skipped: int = 0) -> Reply:
@@ -181,13 +190,13 @@ class SglangStream:
                 raise Corrupt(f"the generation is corrupt: {finish['matched']}")
             total = meta["completion_tokens"]
             new, scores = (
-                self._new_ids(answer["output_ids"], total, bool(finish), skipped),
+                self._new_ids(np.asarray(answer["output_ids"]), total, bool(finish), skipped),
                 meta.get("output_token_logprobs") or [],
             )
             ids = checked_ids(new, total - self.tokens, meta["prompt_tokens"], self._prompt, self._vocab_size)
             scores = scores[self.tokens : total] if len(scores) >= total else scores
             logprobs = [float(entry[0]) for entry in scores if entry[0] is not None]
-            self.tokens, self._last_id = total, new[-1] if new else self._last_id
+            self.tokens, self._last_id = total, int(ids[-1]) if len(ids) else self._last_id
             if finish.get("type") == "stop" and finish.get("matched") not in (None, self._last_id):
                 raise Corrupt("the reply's ids lack the token that it stopped on")
             ending = finish_of(finish["type"] if finish else None)
@@ -195,11 +204,11 @@ class SglangStream:
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise Fault(f"the reply is not in SGLang's format ({error!r})") from None
 
-    def _new_ids(self, ids: list[int], total: int, last: bool, skipped: int) -> list[int]:
+    def _new_ids(self, ids: NDArray[Any], total: int, last: bool, skipped: int) -> NDArray[Any]:
         known, extra = self.tokens, skipped + len(ids) - total
         if extra < 0:
             return ids
-        if not known and 0 < extra <= _MAX_LEADING_PROMPT_IDS and ids[:extra] == self._prompt[-extra:]:
+        if not known and 0 < extra <= _MAX_LEADING_PROMPT_IDS and ids[:extra].tolist() == self._prompt[-extra:]:
             if not last:
                 raise CannotStream
             return ids[extra:]

@@ -5,6 +5,8 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
+import numpy as np
+
 from tracemill.dataset.sessions import ServerInfo
 from tracemill.errors import FatalError
 from tracemill.servers.backends.base import (
@@ -81,9 +83,8 @@ def _piece(answer: Any, known: int, prompt: list[int], vocab_size: int) -> Reply
         choice, usage = answer["choices"][0], answer["usage"]
         if choice.get("token_ids") is None:
             raise FatalError("This vLLM does not return token ids. Use a release that has return_token_ids.")
-        ids = checked_ids(
-            choice["token_ids"], usage["completion_tokens"] - known, usage["prompt_tokens"], prompt, vocab_size
-        )
+        sent, counted = np.asarray(choice["token_ids"]), usage["completion_tokens"] - known
+        ids = checked_ids(sent, counted, usage["prompt_tokens"], prompt, vocab_size)
         return Reply(ids, finish_of(choice["finish_reason"]))
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise Fault(f"the reply is not in vLLM's format ({error!r})") from None
