@@ -25,7 +25,7 @@ from tracemill.steps.generate.turn import Turns
 from tracemill.steps.run import Run
 
 _TICK_SECONDS = 0.1
-_RENDERED_TOGETHER = 64
+_BATCH = 512  # prompts. A busy event loop admits one batch in several of its rounds, so small ones let slots idle.
 _LAST_REPLAY_SECONDS = 2  # once the run is to end
 _JUDGING = ThreadPoolExecutor(1)  # so that a slow grader holds up no stream, and users' functions need no locks
 
@@ -114,7 +114,7 @@ class Attempt:
 
     async def _converse_all(self) -> None:
         pool = self._pool
-        await self._render_ahead(0)
+        start, end = 0, await self._render_from(0)
         await pool.until(lambda: pool.capacity > self._ahead or self.closed)
         if self.closed:
             return
@@ -123,20 +123,19 @@ class Attempt:
             await asyncio.to_thread(self._budget.poll)
         self._reporter.begin(pool.capacity)
         async with asyncio.TaskGroup() as group:
-            rendering = None
-            for number, (prompt, sample) in enumerate(self._todo):
-                if number % _RENDERED_TOGETHER == 0:
-                    if rendering:
-                        await rendering
-                    rendering = group.create_task(self._render_ahead(number + _RENDERED_TOGETHER))
-                await pool.until(lambda: self._active < pool.capacity - self._ahead or self.closed)
-                if self.closed:
-                    break
-                self._active += 1
-                group.create_task(self._converse(prompt, sample))
+            while start < end:
+                rendering = group.create_task(self._render_from(end))
+                for prompt, sample in self._todo[start:end]:
+                    await pool.until(lambda: self._active < pool.capacity - self._ahead or self.closed)
+                    if self.closed:
+                        return
+                    self._active += 1
+                    group.create_task(self._converse(prompt, sample))
+                start, end = end, await rendering
 
-    async def _render_ahead(self, start: int) -> None:
-        await self._turns.render_ahead(prompt for prompt, _ in self._todo[start : start + _RENDERED_TOGETHER])
+    async def _render_from(self, start: int) -> int:
+        """Returns where the batch ends."""
+        return start + await self._turns.render_ahead([prompt for prompt, _ in self._todo[start : start + _BATCH]])
 
     async def _converse(self, prompt: Prompt, sample: int) -> None:
         rules = self._rules[prompt.source]

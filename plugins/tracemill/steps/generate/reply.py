@@ -45,7 +45,7 @@ class GrowingReply:
     ) -> None:
         """`extends`: the ids of the record that the request continues."""
         self._model = model
-        self._shared, self._request, self._prompt, self._extends = shared, request, prompt, extends
+        self._shared, self._request, self.prompt, self._extends = shared, request, prompt, extends
         self._new_draft = partial(
             Draft, conversation, request.key, request.continues.id if request.continues else "", prompt
         )
@@ -106,7 +106,9 @@ class GrowingReply:
 
     def _ask(self, endpoint: Endpoint, wanted: int, rid: str) -> Ask | None:
         """None if the reply so far fills its cap or the server's context."""
-        ids, model, session = self._prompt.tolist() + self.ids.tolist(), self._model, endpoint.session
+        ids, model, session = self.prompt.tolist(), self._model, endpoint.session
+        if self.tokens:
+            ids += self.ids.tolist()
         # Asking for more than the context holds is an error, not a shorter reply.
         context, longest = endpoint.context, session.server.max_prompt
         room = min(wanted, context - len(ids) - 1) if context else wanted

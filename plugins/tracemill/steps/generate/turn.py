@@ -6,7 +6,7 @@ import math
 import time
 import uuid
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -35,6 +35,7 @@ from tracemill.steps.generate.reply import ChunkResources, GrowingReply
 log = logging.getLogger(__name__)
 
 _NO_IDS = np.empty(0, np.int32)
+_TOKENS_AHEAD = 200_000  # a stop has to wait for a batch
 
 
 def _is_long(messages: Iterable[Message]) -> bool:
@@ -77,18 +78,25 @@ class Turns:
         self._openings: dict[tuple[str, str], list[int]] = {}
         self._loading = asyncio.Lock()
 
-    async def render_ahead(self, prompts: Iterable[Prompt]) -> None:
-        """Render their first turns together, off the event loop. What fails here fails again in `take`."""
+    async def render_ahead(self, prompts: Sequence[Prompt]) -> int:
+        """Render first turns together, off the event loop. What fails here fails again in `take`.
 
-        def render() -> None:
-            for prompt in prompts:
+        Returns how many of the prompts it got through.
+        """
+
+        def render() -> int:
+            tokens = 0
+            for number, prompt in enumerate(prompts):
+                if tokens >= _TOKENS_AHEAD:
+                    return number
                 script, name = prompt.script, (prompt.source, prompt.id)
                 if name not in self._openings and not _is_long(script.opening):
                     with suppress(Unrenderable):
-                        self._openings[name] = self._chat.of(prompt.source).render(script.opening, script.tools)
+                        self._openings[name] = ids = self._chat.of(prompt.source).render(script.opening, script.tools)
+                        tokens += len(ids)
+            return len(prompts)
 
-        if self._chat.template is not None:
-            await asyncio.to_thread(render)
+        return len(prompts) if self._chat.template is None else await asyncio.to_thread(render)
 
     async def take(self, prompt: Prompt, request: Request) -> Trace:
         messages, chat = prompt.script.opening, self._chat.of(prompt.source)
@@ -212,7 +220,8 @@ class Turns:
         parsed: ParsedCalls | None = None,
         error: str | None = None,
     ) -> Trace:
-        request, parent, ids = turn.request, turn.parent, np.array(turn.ids or (), np.int32)
+        request, parent = turn.request, turn.parent
+        ids = turn.reply.prompt if turn.reply else np.array(turn.ids or (), np.int32)
         before = np.concatenate([parent.prompt_ids, parent.output_ids]) if parent else None
         generation = Generation(
             id=uuid.uuid4().hex,
