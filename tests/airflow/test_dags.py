@@ -115,6 +115,20 @@ def test_a_run_that_published_nothing_is_not_green(project, server, caplog):
     assert "published nothing" in caplog.text
 
 
+def test_a_runs_values_reach_each_task_and_leave_the_dags_defaults(project):
+    script = """
+import sys
+from airflow.sdk.definitions.param import process_params
+from tracemill.airflow import build_dag
+dag = build_dag(sys.argv[1], params={"team": "a"})
+seen = {process_params(dag, task, {"team": "b"}, suppress_exception=False)["team"] for task in dag.tasks}
+print(seen, dag.params["team"])
+"""
+    environment = embedded.environment(project.folder)
+    said = subprocess.check_output([sys.executable, "-c", script, project.path], env=environment, text=True)
+    assert said.splitlines()[-1] == "{'b'} a"
+
+
 def test_an_operators_recipe_may_be_a_template(project):
     (project.folder / "dags.py").write_text(
         "from airflow.sdk import DAG\n"

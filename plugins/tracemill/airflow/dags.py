@@ -1,7 +1,9 @@
 """One DAG for each recipe."""
 
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
@@ -62,8 +64,22 @@ def build_dag(recipe: str | Path, **dag_options: Any) -> DAG:
     }
     params = form_params(loaded) | dict(dag_options.get("params", {}))
     dag = _dag(loaded.name, loaded.schedule, about | dag_options | {"params": params})
-    _add_tasks(dag, path, loaded.generate, loaded.server)
+    with _sharing_params(dag):
+        _add_tasks(dag, path, loaded.generate, loaded.server)
     return dag
+
+
+@contextmanager
+def _sharing_params(dag: DAG) -> Iterator[None]:
+    """A new task makes two deep copies of its DAG's params. One for all keeps a run's values off the DAG too."""
+    params = {name: dag.params.get_param(name) for name in dag.params}
+    for name in params:
+        del dag.params[name]
+    yield
+    dag.params.update(params)
+    shared = deepcopy(dag.params)
+    for task in dag.tasks:
+        task.params = shared
 
 
 def _add_tasks(dag: DAG, path: Path, chunks: Generate, server: Server, refusal: str | None = None) -> None:
