@@ -50,3 +50,5 @@ def main() -> None:
             raise
         complain(str(Stopped()))
         sys.exit(1)
+    finally:
+        gc.freeze()  # or Python would search all that is imported for cycles as it exits
