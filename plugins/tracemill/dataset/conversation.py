@@ -18,7 +18,7 @@ Lookup = Callable[[str, Asked], Sequence[Generation]]
 Ending = Literal["complete", "failed_check", "tool_mismatch", "too_long", "unrenderable"]
 
 
-class Request(msgspec.Struct, frozen=True):
+class Request(msgspec.Struct, frozen=True, gc=False):
     key: str
     turn: int
     parent: Generation | None
@@ -31,7 +31,7 @@ class Request(msgspec.Struct, frozen=True):
         return int(self.key[:8], 16) >> 1
 
 
-class Finished(msgspec.Struct, frozen=True):
+class Finished(msgspec.Struct, frozen=True, gc=False):
     records: list[Generation]  # one for each turn
     ending: Ending
     resampled: int
@@ -107,20 +107,22 @@ def _without(record_id: str, lookup: Lookup, key: str, asked: Asked) -> list[Gen
 def _follow(prompt: Prompt, sample: int, lookup: Lookup, rules: Rules, contested: list[str]) -> Request | Finished:
     """By the earliest replies. Adds to `contested` each of them that has a rival."""
     chosen: list[Generation] = []
-    parent, graded, resampled = None, None, 0
-    for turn, follow_up in enumerate((*prompt.script.follow_ups, None)):
+    parent, graded, resampled, script = None, None, 0, prompt.script
+    for turn, follow_up in enumerate((*script.follow_ups, None)):
         asked = Asked(prompt, sample, turn)
+        after: str | None = parent.id if parent else None
         for resample in count():
-            place = (prompt.script, turn, parent.id if parent else None, sample, resample)
-            records = lookup(key := generation_key(rules.settings, *place), asked)
+            records = lookup(key := generation_key(rules.settings, script, turn, after, sample, resample), asked)
             for settings in rules.earlier_settings:
-                records = [*records, *lookup(generation_key(settings, *place), asked)]
+                records = [*records, *lookup(generation_key(settings, script, turn, after, sample, resample), asked)]
             standing, wants_more = _standing(records, rules, contested)
             if standing is None or wants_more:
                 return Request(key, turn, parent, standing, again=bool(resample or records))
             record = _within_bounds(standing, rules)
             reasons = rules.reasons(record.faults)
-            graded = graded or (record if record.score is not None and not reasons else None)
+            if not reasons and record.score is None:
+                break
+            graded = graded or (None if reasons else record)
             if not rules.tries_again(record, bool(reasons), resample, last_turn=follow_up is None):
                 break
         resampled += resample

@@ -69,7 +69,7 @@ def _follow_up(follow_up: FollowUp) -> dict[str, Any]:
 
 
 def _messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
-    return list(map(_message, messages))
+    return [_message(message) for message in messages]
 
 
 def _message(message: Message) -> dict[str, Any]:

@@ -35,7 +35,7 @@ class FollowUp(msgspec.Struct, frozen=True, omit_defaults=True):
     calls: tuple[str, ...] = ()
 
 
-class Script(msgspec.Struct, frozen=True, omit_defaults=True):
+class Script(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """A conversation with gaps for the model: it answers `opening`, then each follow-up."""
 
     opening: tuple[Message, ...]
@@ -50,7 +50,7 @@ class Script(msgspec.Struct, frozen=True, omit_defaults=True):
         return said
 
 
-class Prompt(msgspec.Struct, frozen=True):
+class Prompt(msgspec.Struct, frozen=True, gc=False):
     id: str  # the script's digest, published as conversation_id
     source: str
     source_id: str
@@ -59,7 +59,7 @@ class Prompt(msgspec.Struct, frozen=True):
     reference: str | None = None
 
 
-class Asked(msgspec.Struct, frozen=True):
+class Asked(msgspec.Struct, frozen=True, gc=False):
     """The place in a conversation that a reply is for."""
 
     prompt: Prompt

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from operator import attrgetter
 from pathlib import PurePosixPath
 
 import msgspec
@@ -30,6 +31,7 @@ _REPLIES = pa.schema(
         "session": pa.dictionary(pa.int32(), pa.string()),
     }
 )
+_ID = attrgetter("id")
 _PACK, _UNPACK = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(Generation).decode
 
 
@@ -119,7 +121,7 @@ class Index:
 
         Without `asked`, the custom checks' faults and the score may be out of date.
         """
-        found: dict[str, Generation] = {}
+        records: list[Generation] = []
         first_bits = (hash_ := int(key[:16], 16)) >> self._shift
         end = self._ranges[first_bits + 1]
         at = bisect_left(self._keys, hash_, self._ranges[first_bits], end)
@@ -127,18 +129,17 @@ class Index:
             number, row = divmod(self._places[at], 1 << 32)
             file, packed, ends = self._files[number]
             record = _UNPACK(packed[ends[row] : ends[row + 1]])
-            if record.key == key and record.id not in found:
+            if record.key == key and not (records and record.id in map(_ID, records)):
                 checker = self._checkers.get(asked.prompt.source if asked else record.source)
                 msgspec.structs.force_setattr(record, "file", file)
                 current: Generation | None = record
                 if checker and checker.fingerprint != record.checked_with:
                     current = self._as_checked_by(checker, record)
                 if current:
-                    found[record.id] = self.judgements.current(current, asked) if asked else current
+                    records.append(self.judgements.current(current, asked) if asked else current)
                 else:
                     self.wrong_prompts += 1
             at += 1
-        records = [*found.values()]
         for record in self._added.get(key, ()):
             records.append(self.judgements.current(record, asked) if asked else record)
         return records

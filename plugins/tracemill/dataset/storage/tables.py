@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
-from itertools import pairwise
+from itertools import chain, pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -139,7 +139,7 @@ def prompts_in(table: pa.Table) -> Iterator[Prompt]:
 
 
 def prompts_of(storage: Storage, keys: Sequence[str]) -> Iterator[Prompt]:
-    return (prompt for key in keys for prompt in prompts_in(read_prompts(storage, key)))
+    return chain.from_iterable(prompts_in(read_prompts(storage, key)) for key in keys)
 
 
 def id_lists(arrays: Sequence[NDArray[Any]], dtype: Any) -> pa.ListArray:

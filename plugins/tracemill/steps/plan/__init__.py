@@ -122,7 +122,10 @@ def _missing_work(
             seen.clear()
             index.wrong_prompts = 0
             own = rules[prompt.source]
-            if Request in [type(advance(prompt, sample, lookup, own)) for sample in range(own.sampling.samples)]:
+            wants_more = False
+            for sample in range(own.sampling.samples):  # every one, so that `seen` is whole
+                wants_more |= isinstance(advance(prompt, sample, lookup, own), Request)
+            if wants_more:
                 fresh[prompt.source] += not seen or index.wrong_prompts > 0
                 mended |= index.wrong_prompts > 0
                 if not wanted(prompt.source):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill.dataset import journal
-from tracemill.dataset.conversation import Finished, Request, Rules, advance, advance_all
+from tracemill.dataset.conversation import Finished, Rules, advance, advance_all
 from tracemill.dataset.journal import unfinished
 from tracemill.dataset.records import VERDICTS, Asked, Generation, Verdict
 from tracemill.dataset.runs.results import ReplaySummary, Scores, Spending
@@ -22,10 +22,12 @@ from tracemill.steps.validate.spending import Ledger
 from tracemill.steps.validate.split import question_of
 from tracemill.steps.validate.statistics import ConversationCounts
 
+_ROWS_AS_OBJECTS = 2000  # few enough to stay in the processor's cache
+
 
 @dataclass(frozen=True)
 class Choice:
-    verdicts: list[pa.Table]  # one for each file of the selection
+    verdicts: list[pa.Table]
     conversations: dict[str, ConversationCounts]  # by source
     replay: ReplaySummary
     sessions: list[str]
@@ -58,35 +60,41 @@ def choose(
                 proven[replays[record.id]] = record.session
         return records
 
-    for key in selection:
-        rows: list[Verdict] = []
-        for prompt in prompts_of(storage, [key]):
-            counted, own = conversations[prompt.source], rules[prompt.source]
-            steps = [advance(prompt, sample, lookup, own) for sample in range(own.sampling.samples)]
-            finished = [step for step in steps if isinstance(step, Finished)]
-            if len(finished) < len(steps):
-                counted.pending += 1
-                begun |= {s.key: drafts[s.key] for s in steps if isinstance(s, Request) and s.key in drafts}
-                ledger.note(seen, None, own)
-            else:
-                low, before = left_out(finished, own.keep), len(rows)
-                chosen: list[Generation] = []
-                unwanted: set[str] = set()
-                question = question_of(prompt.script) if is_split else 0
-                for sample, step in enumerate(finished):
-                    new, shared = all_rows.of(prompt, sample, step, own, sample in low, question)
-                    rows += new
-                    chosen += step.records
-                    for record in step.records:
-                        sessions.add(record.session)
-                        sessions.update(record.earlier_sessions)
-                        if sample in low:
-                            unwanted.add(record.id)
-                    _count(counted, step, shared)
-                counted.shared_prompts += len(rows) == before
-                ledger.note(seen, chosen, own, unwanted)
-            seen.clear()
-        tables.append(to_table(rows, VERDICTS))
+    rows: list[Verdict] = []
+    for prompt in prompts_of(storage, selection):
+        counted, own = conversations[prompt.source], rules[prompt.source]
+        finished: list[Finished] = []
+        for sample in range(own.sampling.samples):
+            if isinstance(step := advance(prompt, sample, lookup, own), Finished):
+                finished.append(step)
+            elif step.key in drafts:
+                begun[step.key] = drafts[step.key]
+        if len(finished) < own.sampling.samples:
+            counted.pending += 1
+            ledger.note(seen, None, own)
+        else:
+            low, before = left_out(finished, own.keep), len(rows)
+            chosen: list[Generation] = []
+            unwanted: list[str] = []
+            question = question_of(prompt.script) if is_split else 0
+            for sample, step in enumerate(finished):
+                new, shared = all_rows.of(prompt, sample, step, own, sample in low, question)
+                rows += new
+                chosen += step.records
+                if sample in low:
+                    unwanted += [record.id for record in step.records]
+                _count(counted, step, shared)
+            for record in chosen:
+                sessions.add(record.session)
+                if record.earlier_sessions:
+                    sessions.update(record.earlier_sessions)
+            counted.shared_prompts += len(rows) == before
+            ledger.note(seen, chosen, own, unwanted)
+        seen.clear()
+        if len(rows) >= _ROWS_AS_OBJECTS:
+            tables.append(to_table(rows, VERDICTS))
+            rows.clear()
+    tables.append(to_table(rows, VERDICTS))
     replay = _replay_summary(proven, recipe.validation.replay.tolerance)
     preflight = sum(session.preflight_tokens for id_ in sessions if (session := read_session(storage, id_)))
     made = index.replies.select(["id", "output_tokens"]).filter(

@@ -29,7 +29,8 @@ class Rows:
 
         A sound turn whose prompt extends the previous turn's ids joins that turn's row.
         """
-        rows, shared = list[Verdict](), 0
+        rows: list[Verdict] = []
+        shared = 0
         for turn, record in enumerate(finished.records):
             reasons = rules.reasons(record.faults)
             # Once in each of data/, quarantine/ and low-score/.
