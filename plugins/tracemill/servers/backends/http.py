@@ -1,8 +1,9 @@
 """Requests to one server, with each way that they can fail turned into a Fault."""
 
 import socket
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import cache
 from typing import Any, Self
 
 import aiohttp
@@ -51,41 +52,53 @@ class Http:
 
     async def events(self, path: str, body: Any) -> AsyncGenerator[list[bytes], None]:
         """A stream's events, as many at a time as have arrived. An answer that is no stream counts as one event."""
-        async with self._request(path, body, None) as response:
-            if response.status != 200:
-                raise self._error(response.status, await response.read())
-            if response.content_type != "text/event-stream":
-                yield [await response.read()]
-                return
-            rest = b""
-            while not response.content.at_eof():
-                events, rest = _split_events(rest + await response.content.readany())
-                if events:
-                    yield events
-                    events.clear()  # one may hold a whole reply, and thousands of streams wait here at once
+        try:
+            async with self._request(path, body, None) as response:
+                if response.status != 200:
+                    raise self._error(response.status, await response.read())
+                if response.content_type != "text/event-stream":
+                    yield [await response.read()]
+                    return
+                rest = b""
+                while not response.content.at_eof():
+                    events, rest = _split_events(rest + await response.content.readany())
+                    if events:
+                        yield events
+                        events.clear()  # one may hold a whole reply, and thousands of streams wait here at once
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _fault(error) from None
 
     async def send(self, path: str, body: Any, timeout: float | None) -> tuple[int, bytes]:
-        async with self._request(path, body, timeout) as response:
-            return response.status, await response.read()
+        try:
+            async with self._request(path, body, timeout) as response:
+                return response.status, await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _fault(error) from None
 
     def _error(self, status: int, data: bytes) -> Exception:
         # A proxy's error page may quote our headers.
         return error_for(status, data.replace(self._key.encode(), b"***") if self._key else data, self.url)
 
-    @asynccontextmanager
-    async def _request(self, path: str, body: Any, timeout: float | None) -> AsyncIterator[aiohttp.ClientResponse]:
-        try:
-            async with self._http.request(
-                "GET" if body is None else "POST",
-                self._base + path,
-                data=None if body is None else msgspec.json.encode(body),
-                timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=15),
-            ) as response:
-                yield response
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise NeverConnected(f"cannot connect ({getattr(error, 'strerror', None) or 'timed out'})") from None
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise Disconnected(f"the connection broke ({type(error).__name__})") from None
+    def _request(
+        self, path: str, body: Any, timeout: float | None
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._http.request(
+            "GET" if body is None else "POST",
+            self._base + path,
+            data=None if body is None else msgspec.json.encode(body),
+            timeout=_limits(timeout),
+        )
+
+
+@cache
+def _limits(total: float | None) -> aiohttp.ClientTimeout:
+    return aiohttp.ClientTimeout(total=total, sock_connect=15)
+
+
+def _fault(error: Exception) -> Fault:
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        return NeverConnected(f"cannot connect ({getattr(error, 'strerror', None) or 'timed out'})")
+    return Disconnected(f"the connection broke ({type(error).__name__})")
 
 
 def _split_events(data: bytes) -> tuple[list[bytes], bytes]:

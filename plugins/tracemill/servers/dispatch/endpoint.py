@@ -1,8 +1,8 @@
 """One server as a chunk sees it: its requests there, how many more it takes, and whether it is still up."""
 
 import asyncio
+import secrets
 import time
-import uuid
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -91,7 +91,7 @@ class Endpoint:
 
     async def call(self, request: Callable[[str], Coroutine[Any, Any, T]]) -> T:
         # /abort_request matches by prefix, and remembers a rid it doesn't know: so fixed length, never reused.
-        rid = uuid.uuid4().hex
+        rid = secrets.token_hex(16)
         task = asyncio.create_task(request(rid))
         self.requests[rid] = (task, time.monotonic())
         try:
