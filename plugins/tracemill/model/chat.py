@@ -29,6 +29,7 @@ class Chat:
             raise FatalError(f"The tokenizer in {folder} has changed since this run began. Start a new run.")
         self.family = families.named(spec.family)
         self._tokenizer = tokenizer.load_tokenizer(folder, spec.trust_remote_code)
+        self._takes_batches = not tokenizer.has_own_code(folder)
         self._lock = threading.Lock()  # encoding resets state inside the Rust tokenizer
         self._modes: dict[str, Chat] = {}
         self._follow(spec)
@@ -97,7 +98,22 @@ class Chat:
             ids = (self.controls.as_text if control else Template.ids)(template, shaped, tools, arguments)
         if ids is None:
             raise Unrenderable(f"it holds the control string {control}, which this tokenizer can't encode as text")
-        # Such an id would kill the server.
+        return self._within_vocabulary(ids)
+
+    def render_each(self, conversations: Sequence[Sequence[Message]]) -> list[list[int]]:
+        """As `render`, but in one call to the tokenizer where that is safe. A call costs more than a short prompt."""
+        assert self.history
+        assert self.template
+        if self._takes_batches and not self.controls.first_said([said for each in conversations for said in each]):
+            templates, shaped = zip(*(self.history.shaped(messages, ()) for messages in conversations), strict=True)
+            if {*templates} == {self.template}:
+                with self._lock:
+                    rendered = self.template.ids_of_each(shaped, self.spec.template_kwargs)
+                return list(map(self._within_vocabulary, rendered))
+        return list(map(self.render, conversations))
+
+    def _within_vocabulary(self, ids: list[int]) -> list[int]:
+        """Any other id would kill the server."""
         if ids and max(ids) >= self.spec.vocab_size:
             raise Unrenderable(f"it gives id {max(ids)}, outside the model's vocabulary of {self.spec.vocab_size}")
         return ids

@@ -14,6 +14,7 @@ Arguments = Mapping[str, Any]
 
 # Stands for a user's text in trial renderings. No template holds it, or changes it.
 QUESTION = "zq0question"
+_AS_IDS = {"add_generation_prompt": True, "tokenize": True, "return_dict": False}
 
 
 class Unrenderable(Exception):
@@ -33,8 +34,10 @@ class Template:
         return str(self._apply(self._fitted(messages), tools, arguments, add_generation_prompt=prompt, tokenize=False))
 
     def ids(self, messages: Shaped, tools: Sequence[Any], arguments: Arguments, **options: Any) -> list[int]:
-        options |= {"add_generation_prompt": True, "tokenize": True, "return_dict": False}
-        return list(self._apply(self._fitted(messages), tools, arguments, **options))
+        return list(self._apply(self._fitted(messages), tools, arguments, **options, **_AS_IDS))
+
+    def ids_of_each(self, conversations: Sequence[Shaped], arguments: Arguments) -> list[list[int]]:
+        return list(self._apply([self._fitted(each) for each in conversations], (), arguments, **_AS_IDS))
 
     def greeting(self, arguments: Arguments) -> str | None:
         """The prompt for a lone question, or None if the template refuses these arguments."""
@@ -75,7 +78,7 @@ class Template:
             return messages
         return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
-    def _apply(self, messages: Shaped, tools: Sequence[Any], arguments: Arguments, **options: Any) -> Any:
+    def _apply(self, messages: Sequence[Any], tools: Sequence[Any], arguments: Arguments, **options: Any) -> Any:
         try:
             return self._tokenizer.apply_chat_template(
                 list(messages), tools=list(tools) or None, chat_template=self._jinja, **arguments, **options

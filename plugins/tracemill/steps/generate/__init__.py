@@ -11,6 +11,7 @@ from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.storage import StorageError
 from tracemill.errors import TracemillError
 from tracemill.steps.generate.chunk import Attempt
+from tracemill.steps.generate.event_loop import new_loop
 from tracemill.steps.run import Run
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,8 @@ def _attempt(run: Run, index: int, next_may_load: threading.Event) -> None:
     try:
         # Read again after each pass: only what storage holds counts as done.
         while attempt.load():
-            asyncio.run(attempt.work())
+            with asyncio.Runner(loop_factory=new_loop) as runner:
+                runner.run(attempt.work())
     except Exception as error:
         with suppress(TracemillError):
             attempt.report(error)

@@ -5,6 +5,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -18,6 +19,7 @@ from tracemill.dataset.storage.tables import prompts_in, read_prompts
 from tracemill.errors import FatalError, Stopped
 from tracemill.servers.dispatch.pool import Pool
 from tracemill.steps.generate.breaker import Breaker, Tripped
+from tracemill.steps.generate.openings import Opening, next_batch
 from tracemill.steps.generate.replay import replay
 from tracemill.steps.generate.reply import ChunkResources
 from tracemill.steps.generate.reporter import Reporter
@@ -25,7 +27,6 @@ from tracemill.steps.generate.turn import Turns
 from tracemill.steps.run import Run
 
 _TICK_SECONDS = 0.1
-_BATCH = 512  # prompts. A busy event loop admits one batch in several of its rounds, so small ones let slots idle.
 _LAST_REPLAY_SECONDS = 2  # once the run is to end
 _JUDGING = ThreadPoolExecutor(1)  # so that a slow grader holds up no stream, and users' functions need no locks
 
@@ -113,8 +114,9 @@ class Attempt:
                 self._breaker.save()
 
     async def _converse_all(self) -> None:
-        pool = self._pool
-        start, end = 0, await self._render_from(0)
+        pool, todo = self._pool, iter(self._todo)
+        render = partial(asyncio.to_thread, next_batch, self._run.chat, (prompt for prompt, _ in self._todo))
+        batch = await render()
         await pool.until(lambda: pool.capacity > self._ahead or self.closed)
         if self.closed:
             return
@@ -123,21 +125,17 @@ class Attempt:
             await asyncio.to_thread(self._budget.poll)
         self._reporter.begin(pool.capacity)
         async with asyncio.TaskGroup() as group:
-            while start < end:
-                rendering = group.create_task(self._render_from(end))
-                for prompt, sample in self._todo[start:end]:
+            while batch:
+                rendering = group.create_task(render())
+                for opening, (prompt, sample) in zip(batch, todo, strict=False):
                     await pool.until(lambda: self._active < pool.capacity - self._ahead or self.closed)
                     if self.closed:
                         return
                     self._active += 1
-                    group.create_task(self._converse(prompt, sample))
-                start, end = end, await rendering
+                    group.create_task(self._converse(prompt, sample, opening))
+                batch = await rendering
 
-    async def _render_from(self, start: int) -> int:
-        """Returns where the batch ends."""
-        return start + await self._turns.render_ahead([prompt for prompt, _ in self._todo[start : start + _BATCH]])
-
-    async def _converse(self, prompt: Prompt, sample: int) -> None:
+    async def _converse(self, prompt: Prompt, sample: int, opening: Opening) -> None:
         rules = self._rules[prompt.source]
         while isinstance(request := advance(prompt, sample, self._index.lookup, rules), Request):
             if self.closed:
@@ -147,7 +145,7 @@ class Attempt:
                 continue
             self._in_flight[request.key] = asyncio.Event()
             ticket, sent = None if request.again else self._breaker.ticket(), time.monotonic()
-            trace = await self._turns.take(prompt, request)
+            trace = await self._turns.take(prompt, request, opening)
             try:
                 trace = self._run.checkers[prompt.source].checked(trace)
                 trace = await self._judged(trace, Asked(prompt, sample, request.turn))

@@ -3,11 +3,9 @@
 import asyncio
 import logging
 import math
+import secrets
 import time
-import uuid
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -30,17 +28,12 @@ from tracemill.servers.backends.faults import Disconnected, Fault, Refused, pati
 from tracemill.servers.backends.rendering import render_on_server, tool_parser
 from tracemill.servers.dispatch.delivery import Courier, Undeliverable
 from tracemill.servers.dispatch.endpoint import Endpoint
+from tracemill.steps.generate.openings import Opening, is_long
 from tracemill.steps.generate.reply import ChunkResources, GrowingReply
 
 log = logging.getLogger(__name__)
 
 _NO_IDS = np.empty(0, np.int32)
-_TOKENS_AHEAD = 200_000  # a stop has to wait for a batch
-
-
-def _is_long(messages: Iterable[Message]) -> bool:
-    """Tokenizing such a prompt would hold up the others, so it gets a thread to itself."""
-    return sum(len(message.content) for message in messages) > 10_000
 
 
 @dataclass
@@ -75,36 +68,15 @@ class Turns:
         self.sampled = Counter[bool]()  # for the replay proof: new replies, and continued ones
         self._told_unrenderable = False
         self._traces: dict[str, Trace] = {}
-        self._openings: dict[tuple[str, str], list[int]] = {}
         self._loading = asyncio.Lock()
 
-    async def render_ahead(self, prompts: Sequence[Prompt]) -> int:
-        """Render first turns together, off the event loop. What fails here fails again in `take`.
-
-        Returns how many of the prompts it got through.
-        """
-
-        def render() -> int:
-            tokens = 0
-            for number, prompt in enumerate(prompts):
-                if tokens >= _TOKENS_AHEAD:
-                    return number
-                script, name = prompt.script, (prompt.source, prompt.id)
-                if name not in self._openings and not _is_long(script.opening):
-                    with suppress(Unrenderable):
-                        self._openings[name] = ids = self._chat.of(prompt.source).render(script.opening, script.tools)
-                        tokens += len(ids)
-            return len(prompts)
-
-        return len(prompts) if self._chat.template is None else await asyncio.to_thread(render)
-
-    async def take(self, prompt: Prompt, request: Request) -> Trace:
+    async def take(self, prompt: Prompt, request: Request, opening: Opening) -> Trace:
         messages, chat = prompt.script.opening, self._chat.of(prompt.source)
         parent = await self._trace(request.parent) if request.parent else None
         if parent:
             reply = read_reply(chat, parent)
             messages = (*reply.asked, *next_messages(reply.message(), prompt.script.follow_ups[request.turn - 1]))
-        rendered = None if parent else self._openings.pop((prompt.source, prompt.id), None)
+        rendered = None if parent else opening
         turn = _Turn(prompt, chat, self._samplings[prompt.source], request, messages, parent, _NO_IDS, rendered)
         if request.continues:
             earlier = await self._trace(request.continues)
@@ -160,6 +132,8 @@ class Turns:
         parsed = await self._parse_calls(turn, endpoint, output) if finish == "stop" else None
         made_by = reply.draft.sessions or [session.id]
         trace = self._record(turn, made_by[-1], finish, output, parsed)
+        if len(made_by) == 1 and not reply.logprobs:  # nearly always
+            return trace
         record = msgspec.structs.replace(trace.generation, earlier_sessions=tuple(sorted({*made_by} - {made_by[-1]})))
         most = min(len(output), (session.server.max_prompt or 1 << 30) - 1 - len(trace.prompt_ids))
         logprobs = reply.logprobs[: max(0, most)]
@@ -190,7 +164,7 @@ class Turns:
         chat, tools = turn.chat, turn.prompt.script.tools
         if chat.template is None:
             return await render_on_server(endpoint.backend, chat, turn.messages, tools)
-        if _is_long(turn.messages):
+        if is_long(turn.messages):
             return await asyncio.to_thread(chat.render, turn.messages, tools)
         return chat.render(turn.messages, tools)
 
@@ -224,7 +198,7 @@ class Turns:
         ids = turn.reply.prompt if turn.reply else np.array(turn.ids or (), np.int32)
         before = np.concatenate([parent.prompt_ids, parent.output_ids]) if parent else None
         generation = Generation(
-            id=uuid.uuid4().hex,
+            id=secrets.token_hex(16),
             key=request.key,
             created=time.time_ns() // 1000,
             run=self._run.id,
