@@ -44,7 +44,11 @@ def test_a_router_tells_its_size_and_parses_calls(project, server, package):
     async def ask(url):
         async with connect(Address(url)) as backend:
             parsed = {name: await backend.parse_calls(f"See.\n{text}", [WEATHER], name) for name, text in CALLS.items()}
-            return await backend.size(), parsed
+            for _ in range(120):  # smg knows the slots only once it has polled its worker
+                if (size := await backend.size()).slots or package != "smg":
+                    break
+                await asyncio.sleep(0.5)
+            return size, parsed
 
     server.b.respond = calls_once
     with router_before(server.url, package) as url:
