@@ -24,7 +24,7 @@ _BATCH_ROWS = 500
 def store_listing(storage: Storage, shard: File, table: Callable[[], pa.Table]) -> None:
     if not storage.exists(listing_key(shard)):
         parts = [_listed(batch, LISTING.names).cast(LISTING) for batch in filter(len, table().to_batches(_BATCH_ROWS))]
-        storage.put(listing_key(shard), to_parquet(pa.concat_tables([LISTING.empty_table(), *parts]).combine_chunks()))
+        storage.put(listing_key(shard), to_parquet(pa.concat_tables([LISTING.empty_table(), *parts])))
 
 
 def listing(version: Version, shard: File, columns: Sequence[str]) -> Iterator[pa.Table]:
