@@ -82,6 +82,8 @@ class Http:
     def _request(
         self, path: str, body: Any, timeout: float | None
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        if self._http.closed:  # a probe or a request can outlast the server's session
+            raise NeverConnected("its session has ended")
         return self._http.request(
             "GET" if body is None else "POST",
             self._base + path,
