@@ -98,6 +98,7 @@ def _by_id(tables: list[pa.Table]) -> pa.Table:
     tables.clear()
     order = np.argsort(hashes(rows["id"]), kind="stable")
     for number, field in enumerate(rows.schema):
+        pa.default_memory_pool().release_unused()  # or Arrow would keep each column's copies for a while
         rows = rows.set_column(number, field, rows[number].take(order))
     return rows
 
