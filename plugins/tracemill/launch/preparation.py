@@ -8,7 +8,7 @@ from typing import Any
 
 from tracemill.digest import digest
 from tracemill.errors import FatalError, UsageError
-from tracemill.launch.agent import environment, weights
+from tracemill.launch.agent import environment, resolver, weights
 from tracemill.launch.agent.environment import Interpreter
 from tracemill.launch.agent.weights import HubModel
 from tracemill.launch.plan.fit import assess
@@ -27,8 +27,8 @@ def check_flags(
     """Hold the flags against the parser that is installed on that host."""
     argv = to_argv(flags)
     cache_key = digest(interpreter.python, package, argv)
-    answer = host.call(environment.ask_parser, interpreter, package, argv, cache_key, stop)
-    if problem := flag_problem(flags, answer, environment.program_name(package)):
+    answer = host.call(resolver.ask_parser, interpreter, package, argv, cache_key, stop)
+    if problem := flag_problem(flags, answer, resolver.program_name(package)):
         raise UsageError(host.said(problem))
 
 

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import importlib.util
-import json
 import logging
 import os
 import shutil
 import sys
 import threading
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from tracemill.errors import FatalError
-from tracemill.launch.agent import cpu, processes
-from tracemill.launch.agent.folder import servers_folder, write_json
+from tracemill.launch.agent import cpu
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +35,6 @@ class Interpreter:
     def script(self, name: str) -> list[str]:
         """The command that runs one of the agent's scripts in this Python."""
         return [self.python, str(Path(__file__).with_name("scripts") / name)]
-
-
-@dataclass(frozen=True)
-class ParserAnswer:
-    """What a program's own parser says of a command line."""
-
-    version: str
-    options: list[str]
-    error: str | None
 
 
 def inherited() -> dict[str, str]:
@@ -90,32 +79,3 @@ def make_ready(interpreter: Interpreter, disaggregated: bool, stop: threading.Ev
             "environment of its own and set server.launch.python or TRACEMILL_SGLANG_PYTHON to its python, "
             "or attach to a running server with server.urls."
         )
-
-
-def ask_parser(
-    interpreter: Interpreter, package: str, argv: list[str], cache_key: str, stop: threading.Event
-) -> ParserAnswer:
-    """Ask the parser of `sglang` or of `sglang-router`. That takes seconds, so a pass is remembered."""
-    remembered = servers_folder() / ".flags" / f"{cache_key}.json"
-    if remembered.exists():
-        return ParserAnswer(**json.loads(remembered.read_bytes()))
-    program = program_name(package)
-    log.info("Checking the launch flags with %s's own parser", program)
-    result = processes.run([*interpreter.script("ask_parser.py"), package, *argv], stop, env=interpreter.environment())
-    try:
-        answer = ParserAnswer(**json.loads(result.stdout.splitlines()[-1]))
-    except (IndexError, ValueError, TypeError):
-        tail = "\n".join(result.stderr.splitlines()[-5:])
-        raise FatalError(
-            f"{interpreter.python} cannot import {program}:\n{tail}\n"
-            f"Install {package} there, or point server.launch.python at an environment that has it."
-        ) from None
-    all_known = all(word in answer.options for word in argv if word.startswith("--"))
-    if all_known and not answer.error:
-        remembered.parent.mkdir(exist_ok=True)
-        write_json(remembered, asdict(answer))
-    return answer
-
-
-def program_name(package: str) -> str:
-    return "SGLang" if package == "sglang" else package

@@ -22,23 +22,14 @@ from typing import IO, Any, Literal, NamedTuple, Union
 
 from tracemill.errors import FatalError
 from tracemill.launch.agent import network
-from tracemill.launch.agent.folder import ServerFolder, State, host_lock, tail
+from tracemill.launch.agent.diagnosis import explain
+from tracemill.launch.agent.folder import ServerFolder, State, host_lock
 from tracemill.launch.agent.health import HangClock, Health
 from tracemill.launch.agent.processes import Process
 
 GRACE_SECONDS = 10.0
 _LOG_BYTES = 64 << 20
 _PR_SET_PDEATHSIG = 1
-_CAUSES = (
-    (r"out of memory|OutOfMemory|Not enough memory", "out of memory. Raise tp_size, or change mem_fraction_static"),
-    (r"No module named|ImportError", "a package is missing from SGLang's environment. Install it there"),
-    (r"[Aa]ddress already in use", "a port that SGLang needs is taken. Stop what holds it"),
-    (r"No space left", "the disk is full. Free some space"),
-    (r"trust_remote_code=True", "the model needs its own code. Set model.trust_remote_code: true"),
-    (r"No such file.*\b(ninja|nvcc)'", "SGLang compiles kernels, and lacks ninja or nvcc. Install them for it"),
-    (r"No such file|FileNotFoundError|Cannot find any model weights", "a bad path. Check the model's folder"),
-    (r"exit code -9|signal 9", "it was killed, most often for lack of the host's memory"),
-)
 # The router takes its key only as a flag, and anyone on the host can read a command line.
 _WITH_KEY = (
     "import os, runpy, sys; module = sys.argv.pop(1); sys.argv += ['--api-key', os.environ.pop('TRACEMILL_KEY')]; "
@@ -233,11 +224,7 @@ class Supervisor:
         """The headline, with the likely cause and the end of the log."""
         if trouble.elsewhere:
             return f"{headline} {trouble.elsewhere}"
-        log = self._folder.log
-        recent = f"{tail(log, 200)}\n{headline}"
-        cause = next((f" Likely cause: {why}." for pattern, why in _CAUSES if re.search(pattern, recent)), "")
-        last_lines = "\n".join(f"  {line[:300]}" for line in tail(log, 15).splitlines())
-        return f"{headline}{cause}\nThe end of {log}:\n{last_lines}"
+        return explain(headline, self._folder.log)
 
     def _update(self, **changes: Any) -> None:
         self._state = replace(self._state, **changes)

@@ -1,4 +1,4 @@
-"""Calls to the agent and its answers, as lines of JSON. Only the types listed here can cross."""
+"""Calls to the agent and its answers, as lines of JSON. Only the dataclasses of `_MODULES` can cross."""
 
 from __future__ import annotations
 
@@ -9,17 +9,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from tracemill.errors import FatalError, TracemillError, UsageError
-from tracemill.launch.agent.claims import Claim
-from tracemill.launch.agent.control import Obstacle, Report
-from tracemill.launch.agent.environment import Interpreter, ParserAnswer
-from tracemill.launch.agent.folder import Command, State
-from tracemill.launch.agent.gpus import Gpu, NoGpu
-from tracemill.launch.agent.machine import Machine
-from tracemill.launch.agent.processes import Process
-from tracemill.launch.agent.slurm import Job, JobLog
-from tracemill.launch.agent.survey import Survey
-from tracemill.launch.agent.weights import HubModel
-from tracemill.model.weight_files import WeightFile
+from tracemill.launch.agent import claims, control, environment, folder, resolver, slurm, survey, weights
 
 PING_SECONDS = 2
 SILENT_SECONDS = 30  # after which either end takes the other for lost
@@ -27,11 +17,10 @@ ERRORS = {kind.__name__: kind for kind in (TracemillError, FatalError, UsageErro
 
 _MARK = b"<tracemill>"  # a login script may print to the same stream
 _TYPE = "<type>"
-_DATACLASSES = (
-    Claim, Command, Gpu, HubModel, Interpreter, Job, JobLog, Machine, NoGpu, Obstacle, ParserAnswer, Process, Report,
-    State, Survey, WeightFile,
-)  # fmt: skip
-_TYPES: dict[str, Any] = {kind.__name__: kind for kind in _DATACLASSES}
+_MODULES = (claims, control, environment, folder, resolver, slurm, survey, weights)
+_TYPES: dict[str, Any] = {
+    name: kind for module in _MODULES for name, kind in vars(module).items() if is_dataclass(kind)
+}
 _TYPES |= {"bytes": lambda text: base64.b64decode(text), "Event": threading.Event}
 
 

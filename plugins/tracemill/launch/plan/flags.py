@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from tracemill.errors import UsageError, suggestion
-from tracemill.launch.agent.environment import ParserAnswer
+from tracemill.launch.agent.resolver import ParserAnswer
 from tracemill.launch.plan.parallel import spelled_out
 from tracemill.model import families
 from tracemill.model.spec import ModelSpec

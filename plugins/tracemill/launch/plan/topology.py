@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tracemill.digest import digest
 from tracemill.errors import UsageError
-from tracemill.launch.agent import cpu
 from tracemill.launch.agent.environment import Interpreter
 from tracemill.launch.agent.folder import Role
 from tracemill.launch.agent.gpus import Gpu
@@ -16,6 +15,7 @@ from tracemill.launch.agent.survey import Survey
 from tracemill.launch.plan.flags import merged_flags, to_argv
 from tracemill.launch.plan.footprint import Footprint
 from tracemill.launch.plan.parallel import first_gpu, gpu_step, layout, spelled_out, taken, visible
+from tracemill.launch.plan.runtime import Runtime, choose_runtime
 from tracemill.launch.plan.sizing import Sizing, size_for
 from tracemill.model.spec import OUTPUT_FLAGS, ModelSpec
 from tracemill.recipe.launch import Launch
@@ -47,18 +47,6 @@ _ROUTER = {
 
 
 @dataclass(frozen=True)
-class Runtime:
-    """Which Python SGLang runs in on a host: the user's own on GPUs, ours on a CPU."""
-
-    python: str
-    on_cpu: bool
-    env: dict[str, str] = field(default_factory=dict)  # defaults that this runtime needs, as are the flags
-    flags: dict[str, Any] = field(default_factory=dict)
-    why_cpu: str = ""
-    missed_gpu: bool = False  # the CPU was chosen, though the host seems to have a GPU
-
-
-@dataclass(frozen=True)
 class PlannedProcess:
     """One process of a server."""
 
@@ -75,7 +63,7 @@ class PlannedProcess:
 
     @property
     def interpreter(self) -> Interpreter:
-        return Interpreter(self.runtime.python, self.env)
+        return self.runtime.interpreter(self.env)
 
     @property
     def gpus(self) -> list[Gpu]:
@@ -141,7 +129,7 @@ class Topology:
     ) -> PlannedProcess:
         """`sharers`: how many copies of SGLang share the host."""
         launch = self.launch
-        runtime = _choose_runtime(launch, host)
+        runtime = choose_runtime(launch, host)
         flags = merged_flags(self.model, args)
         # The warm-up compiles kernels, which can take far longer than the 600 s that SGLang gives it.
         env = {"SGLANG_WARMUP_TIMEOUT": f"{launch.ready_timeout:g}", **runtime.env, **launch.env}
@@ -202,7 +190,7 @@ class Topology:
 
         def side(role: Role, own_args: dict[str, Any], ports: tuple[str, ...]) -> PlannedProcess:
             defaults: dict[str, Any] = {"disaggregation_mode": role, **_BEHIND_A_ROUTER}
-            if _choose_runtime(launch, host).on_cpu:
+            if choose_runtime(launch, host).on_cpu:
                 defaults |= _TRANSFER_ON_A_CPU[role]
             return self._process(role, host, defaults | _side_args(launch, own_args), ports, sharers=count)
 
@@ -222,7 +210,7 @@ class Topology:
         model = [self.model.parts[name] for name in ("weights", "config", "tokenizer")]
         where = [self.model.path, launch.model_path, launch.host, launch.port, replica]
         processes = [
-            [each.runtime.python, sorted(each.flags.items()), each.ports, each.env.get("SGLANG_HOST_IP")]
+            [each.runtime.identity, sorted(each.flags.items()), each.ports, each.env.get("SGLANG_HOST_IP")]
             for each in server
         ]
         whole = digest(model, where, sorted(launch.env.items()), processes)
@@ -251,19 +239,6 @@ def require_valid(model: ModelSpec, launch: Launch) -> None:
         raise UsageError(
             "SGLang refuses dp_size across nodes. List more hosts in server.launch.ssh, or use attn_dp_size."
         )
-
-
-def _choose_runtime(launch: Launch, host: Survey) -> Runtime:
-    in_recipe = launch.python
-    if in_recipe and in_recipe.startswith("~/"):
-        in_recipe = host.user_home + in_recipe.removeprefix("~")
-    users_own = in_recipe or host.variables.get("TRACEMILL_SGLANG_PYTHON")
-    on_cpu = Runtime(in_recipe or host.cpu_python, on_cpu=True, env=host.cpu_environment, flags=cpu.FLAGS)
-    if launch.device == "cpu":
-        return replace(on_cpu, why_cpu="server.launch.device is cpu")
-    if launch.device == "auto" and host.no_gpu and not users_own:
-        return replace(on_cpu, why_cpu=host.no_gpu.why, missed_gpu=host.no_gpu.suspicious)
-    return Runtime(users_own or host.sglang_python or "python-with-sglang", on_cpu=False)
 
 
 def _side_args(launch: Launch, own: dict[str, Any]) -> dict[str, Any]:
