@@ -1,18 +1,15 @@
-# DeepSeek-V4-Flash on eight GPUs: prefill on the first four, decode on the others, and the router in front.
-# SGLang's environment also needs sglang-router and mooncake-transfer-engine. Add `ssh` if the GPUs are elsewhere.
+# DeepSeek-V4-Flash from SGLang's image, on all GPUs of a box. The flags are those of SGLang's cookbook for these GPUs.
 name: deepseek-v4-flash
-model:
-  path: deepseek-ai/DeepSeek-V4-Flash
+model: {path: deepseek-ai/DeepSeek-V4-Flash}
 server:
   launch:
-    device: gpu
-    prefill: {args: {tp_size: 4}}
-    decode: {args: {tp_size: 4, max_running_requests: 128}}
+    ssh: [gpu1]
+    image: lmsysorg/sglang:v1.0.1
+    replicas: auto
 sources:
   - {preset: opencodeinstruct, limit: 15000, shuffle: true}
   - {preset: openthoughts, limit: 10000, shuffle: true}
   - {preset: ultrachat, limit: 10000, shuffle: true}
-sampling: {max_new_tokens: 16384}
 output:
   uri: $TRACEMILL_OUTPUT
   exports: [specforge, speculators]

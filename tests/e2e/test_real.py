@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import subprocess
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,14 +17,11 @@ from tests.support.project import ROOT, Project, cli, last_user_turn, not_in_ci,
 from tests.support.s3 import KEY, SECRET
 from tracemill.airflow import embedded
 from tracemill.dataset import journal
-from tracemill.errors import FatalError, UsageError
+from tracemill.errors import FatalError
 from tracemill.launch.agent import cpu
 from tracemill.launch.agent.environment import Interpreter
 from tracemill.launch.agent.folder import ServerFolder
 from tracemill.launch.agent.network import port_is_free
-from tracemill.launch.preparation import check_flags
-from tracemill.launch.reach.hosts import Host
-from tracemill.model.families import FAMILIES
 from tracemill.steps.generate import generate
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sglang")]
@@ -98,20 +94,6 @@ def test_attaching_with_the_models_own_template_and_no_reasoning(sglang, smol, t
 def test_a_port_that_another_sglang_holds(sglang, smol, tmp_path):
     with pytest.raises(FatalError, match=rf"Port {sglang.port} .* pid \d+ \(.*sglang"):
         Project(tmp_path, smol).set(**sglang.settings).run()
-
-
-def test_sglangs_own_parser_judges_the_flags(sglang, smol, tmp_path):
-    interpreter = Project(tmp_path, smol).set(**sglang.settings).head().interpreter
-
-    def check(flags):
-        check_flags(Host(), interpreter, {"model_path": "model", **flags}, threading.Event())
-
-    with pytest.raises(UsageError, match="--attn-dp-size"):
-        check({"enable_dp_attention": True})
-    parsers = [("--reasoning-parser", f.reasoning_parser) for f in FAMILIES]
-    parsers += [("--tool-call-parser", f.tool_parser) for f in FAMILIES]
-    # argparse checks each occurrence of a flag, so one call covers every family.
-    check({"tp_size": [8, *(word for pair in parsers if pair[1] for word in pair)]})
 
 
 def test_sglang_refuses_a_request_without_the_key_that_it_was_given_and_shows_that_nowhere(running_sglang):

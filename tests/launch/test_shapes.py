@@ -8,15 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-import yaml
 
-from tests.support.project import ROOT, Project, cli, questions, wait_for
+from tests.support.project import Project, cli, questions, wait_for
 from tracemill.cli.launch import show_launch
 from tracemill.errors import FatalError, TracemillError, UsageError
 from tracemill.launch.agent import network
 from tracemill.launch.agent.control import free_ports
 from tracemill.launch.agent.folder import ServerFolder
-from tracemill.launch.agent.survey import survey
 from tracemill.steps.prepare import prepare
 
 
@@ -53,12 +51,23 @@ def assert_nothing_is_left():
     ],
 )
 def test_each_process_has_gpus_ports_and_an_identity_of_its_own(project, launch, gpus):
-    topology = project.launch(port=31000, **launch).topology()
-    servers = topology.plan_servers([survey()])
+    topology, servers = project.launch(port=31000, **launch).launch_plan()
     processes = [process for server in servers for process in server]
     assert ["".join(gpu.index for gpu in process.gpus) for process in processes] == gpus
     ports = [port for n, each in enumerate(servers) for port in topology.fixed_ports(each, n).values()]
     assert len(set(ports)) == len(ports) and len({process.identity for process in processes}) == len(processes)
+
+
+def test_dp_attention_gets_ports_of_its_own_for_each_side(project):
+    launch = {"args": {"tp": 2, "attn_dp_size": 2}, "prefill": {}, "decode": {"replicas": 2}}
+    output = cli("check", project.launch(port=30000, **launch).path)
+    assert re.findall(r"Process:  (?:prefill|decode).*; (.*)", output) == [
+        "ports 30002, 30003, 30004 and the 13 after it",
+        "ports 30018, 30019 and the 13 after it",
+        "ports 30033, 30034 and the 13 after it",
+    ]
+    assert re.findall(r"--dist-init-addr 127.0.0.1:(\d+)", output) == ["30004", "30019", "30034"]
+    assert "30002 30003 --decode http://127.0.0.1:30018 --decode http://127.0.0.1:30033" in output
 
 
 @pytest.mark.parametrize(
@@ -78,9 +87,8 @@ def test_a_shape_that_cannot_work_starts_nothing(project, launch, kind, message)
     assert not ServerFolder.launched()
 
 
-def test_check_shows_every_process_of_the_shipped_example(project):
-    launch = yaml.safe_load((ROOT / "examples/deepseek-v4-flash.yaml").read_text())["server"]["launch"]
-    output = cli("check", project.launch(port=30000, **launch).path)
+def test_check_shows_every_process_of_prefill_and_decode(project):
+    output = cli("check", project.launch(port=30000, args={"tp_size": 4}, prefill={}, decode={}).path)
     assert re.findall(r"Process:  (.*)", output) == [
         "router on this host; no GPU; ports 30000, 30001",
         "prefill on this host; GPUs 0, 1, 2, 3; ports 30002, 30003",

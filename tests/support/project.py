@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -17,7 +19,7 @@ from tracemill.dataset import journal
 from tracemill.dataset.journal.files import read_traces
 from tracemill.dataset.versions.reader import open_version
 from tracemill.dataset.versions.verify import verify
-from tracemill.launch.agent.survey import survey
+from tracemill.launch.plan.fit import assess
 from tracemill.recipe import load_recipe
 from tracemill.steps.pipeline import run_recipe
 from tracemill.steps.plan import plan
@@ -138,13 +140,15 @@ class Project:
     def run(self):
         return run_recipe(self.recipe)
 
-    def topology(self):
+    def launch_plan(self):
+        """The topology, and the servers that `check` would show for the first host."""
         with closing(prepare(self.recipe, dry=True).servers()) as servers:
-            return servers.topology
+            group = servers.groups[0]
+            return servers.topology, group.preparation.plan(group.surveys(), threading.Event(), installs=False)
 
     def head(self):
-        """The first process that a launch on this host would start."""
-        return self.topology().plan_servers([survey()])[0][0]
+        """The first process that a launch would start."""
+        return self.launch_plan()[1][0][0]
 
     def planned(self):
         """A new run that has been staged and planned, and has generated nothing."""
@@ -195,3 +199,10 @@ class Project:
 
 def last_user_turn(row):
     return next(message["content"] for message in reversed(row["messages"]) if message["role"] == "user")
+
+
+def verdict(project):
+    """What is said of the fit of a launch's first process, with the sentences of each kind joined."""
+    topology, servers = project.launch_plan()
+    fit = assess(topology.demand, servers[0][0], [process for server in servers for process in server])
+    return SimpleNamespace(**{kind: " ".join(getattr(fit, kind)) for kind in ("notes", "warnings", "problems")})

@@ -117,9 +117,11 @@ def check(recipe: RecipeFile) -> None:
     _print_model(run.settings.model)
 
     context = run.settings.model.context
+    refusals: list[str] = []
     with closing(run.servers()) as servers:
         if servers.launch:
-            context = show_launch(servers) or context
+            outlook = show_launch(servers)
+            context, refusals = outlook.context or context, outlook.refusals
         else:
             say(f"Attach:   {', '.join(servers.urls)}")
     prompt_tokens = max(example.tokens or 1 for source in staged for example in source.reading.examples.values())
@@ -128,6 +130,8 @@ def check(recipe: RecipeFile) -> None:
     left = sum(chunk.size for chunk in planned.chunks)
     selected = sum(counts.selected for counts in planned.sources.values())
     say(f"Work left: {left:,} of {selected:,} prompts, in {len(planned.chunks)} chunks. Output: {run.recipe.uri}")
+    if refusals:
+        raise FatalError("\n".join(refusals))
 
 
 def _print_reading(run: Run, staged: Staged) -> None:

@@ -97,10 +97,11 @@ def update_makers(storage: Storage, model: ModelSpec, change: Callable[[Makers],
     return documents.update(storage, _key(model), Makers, lambda stored: change(stored or _restored(storage, model)))
 
 
-def first_dtype(storage: Storage, model: ModelSpec) -> str | None:
-    """The number type that the data set began with."""
+def as_it_began(storage: Storage, model: ModelSpec) -> ModelSpec:
+    """The model, with what a launch needs in order to compute as the data set's first server did."""
     standing = read_makers(storage, model).standing(retired_sessions(storage))
-    return next((maker.traits["dtype"] for maker in standing if maker.traits.get("dtype")), None)
+    traits = next((maker.traits for maker in standing if maker.traits.get("dtype")), {})
+    return replace(model, first_traits=traits, cookbook=not any(maker.assumed for maker in standing))
 
 
 def drop_idle_makers(storage: Storage, model: ModelSpec, with_replies: Collection[str]) -> None:

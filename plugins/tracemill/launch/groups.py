@@ -22,7 +22,7 @@ class HostGroup:
         self._topology = topology
         self._hosts = hosts
         self._task = task
-        self._hub_token = hub_token
+        self.preparation = Preparation(topology, hosts, hub_token)
         self._launchers: list[Launcher] = []  # one for each replica, once the hosts have been surveyed
         self._lock = threading.Lock()
 
@@ -54,7 +54,7 @@ class HostGroup:
     def locate(self, replica: int, waiting: Waiting, revive: bool) -> Address:
         with self._lock:
             if not self._launchers:
-                self._launchers = self._new_launchers()
+                self._launchers = self._new_launchers(waiting.stop)
         if replica >= len(self._launchers):
             raise TracemillError(f"There are GPUs for only {len(self._launchers)} replicas now.")
         return self._launchers[replica].ensure(waiting, revive)
@@ -68,10 +68,9 @@ class HostGroup:
         for host in self._hosts:
             host.close()
 
-    def _new_launchers(self) -> list[Launcher]:
-        topology = self._topology
-        servers = topology.plan_servers(self.surveys())
-        preparation = Preparation(topology, servers, self._hosts, self._hub_token)
+    def _new_launchers(self, stop: threading.Event) -> list[Launcher]:
+        topology, preparation = self._topology, self.preparation
+        servers = preparation.plan(self.surveys(), stop)
         return [
             Launcher(topology, server, replica=replica, hosts=self._hosts, preparation=preparation, task=self._task)
             for replica, server in enumerate(servers)

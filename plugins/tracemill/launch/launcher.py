@@ -15,7 +15,8 @@ from tracemill.launch.agent import control
 from tracemill.launch.agent.control import Obstacle, Report
 from tracemill.launch.agent.folder import Command, State
 from tracemill.launch.agent.network import authority, reachable
-from tracemill.launch.plan.topology import PlannedProcess, PlannedServer, Topology
+from tracemill.launch.plan.process import PlannedProcess
+from tracemill.launch.plan.topology import PlannedServer, Topology
 from tracemill.launch.preparation import Preparation
 from tracemill.launch.reach.hosts import Host, HostAway, Route
 from tracemill.launch.waiting import Waiting
@@ -208,8 +209,6 @@ class Launcher:
         if self._paths:
             return
         self._preparation.check_fit()
-        for process in self._server:
-            self._preparation.check_program(process, stop)
         last_on_each_host = {process.host: process for process in self._server}  # which is never the router
         self._paths = {index: self._preparation.fetch(process, stop) for index, process in last_on_each_host.items()}
 

@@ -3,17 +3,16 @@
 import logging
 import threading
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
-from tracemill.digest import digest
 from tracemill.errors import FatalError, UsageError
-from tracemill.launch.agent import environment, resolver, weights
-from tracemill.launch.agent.environment import Interpreter
+from tracemill.launch.agent import weights
+from tracemill.launch.agent.survey import Survey
 from tracemill.launch.agent.weights import HubModel
+from tracemill.launch.asking import Asker
 from tracemill.launch.plan.fit import assess
-from tracemill.launch.plan.flags import flag_problem, to_argv
-from tracemill.launch.plan.topology import PlannedProcess, PlannedServer, Topology
+from tracemill.launch.plan.process import PlannedProcess
+from tracemill.launch.plan.topology import PlannedServer, Topology
 from tracemill.launch.reach.hosts import Host
 from tracemill.model import files
 from tracemill.model.weight_files import WeightFile, small_names
@@ -21,61 +20,50 @@ from tracemill.model.weight_files import WeightFile, small_names
 log = logging.getLogger(__name__)
 
 
-def check_flags(
-    host: Host, interpreter: Interpreter, flags: dict[str, Any], stop: threading.Event, package: str = "sglang"
-) -> None:
-    """Hold the flags against the parser that is installed on that host."""
-    argv = to_argv(flags)
-    cache_key = digest(interpreter.python, package, argv)
-    answer = host.call(resolver.ask_parser, interpreter, package, argv, cache_key, stop)
-    if problem := flag_problem(flags, answer, resolver.program_name(package)):
-        raise UsageError(host.said(problem))
-
-
 class Preparation:
     """The servers of a host group share one, so that they don't each download the weights or repeat a warning."""
 
     def __init__(
-        self, topology: Topology, servers: list[PlannedServer], hosts: Sequence[Host], hub_token: str | None
+        self, topology: Topology, hosts: Sequence[Host], hub_token: str | None, on_login_node: bool = False
     ) -> None:
+        """`on_login_node`: each of the hosts is Slurm's login node, in place of a node that is not known yet."""
         self._topology = topology
-        self._processes = [process for server in servers for process in server]
         self._hosts = hosts
         self._hub_token = hub_token
+        self._on_login_node = on_login_node
+        self._processes: list[PlannedProcess] = []
         self._lock = threading.Lock()
         self._said: set[str] = set()
+
+    def plan(self, surveys: Sequence[Survey], stop: threading.Event, installs: bool = True) -> list[PlannedServer]:
+        """The servers, with flags that the SGLang on each host has judged. No weights are downloaded."""
+        small_files = partial(self.fetch, stop=stop, with_weights=False)
+        sites = []
+        for host, survey in zip(self._hosts, surveys, strict=True):
+            asker = Asker(self._topology, host, survey, small_files, stop)
+            sites.append(asker.login_site(installs) if self._on_login_node else asker.site(installs))
+        servers = self._topology.plan_servers(sites)
+        self._processes = [process for server in servers for process in server]
+        return servers
 
     def check_fit(self) -> None:
         """Check all processes at once. Replicas that don't all fit are a mistake, not a reason to run on fewer."""
         sentences = []
         for process in self._processes:
             host = self._hosts[process.host]
-            fit = assess(self._topology.model, self._topology.size, process, self._processes)
-            if fit.problems:
-                raise FatalError(host.said(" ".join(fit.problems)))
+            fit = assess(self._topology.demand, process, self._processes)
+            is_unknown = self._on_login_node and fit.lacks_memory  # the nodes' memory is not the login node's
+            if fit.problems and not is_unknown:
+                raise (UsageError if fit.has_wrong_flag else FatalError)(host.said(" ".join(fit.problems)))
             sentences += [(logging.INFO, host.said(note)) for note in fit.notes]
             sentences += [(logging.WARNING, host.said(warning)) for warning in fit.warnings]
         with self._lock:
             for level, sentence in sentences:
-                if sentence not in self._said:
+                if sentence not in self._said and not self._on_login_node:  # the nodes will tell more
                     self._said.add(sentence)
                     log.log(level, "%s", sentence)
 
-    def check_program(self, process: PlannedProcess, stop: threading.Event) -> None:
-        """See that the process's program is installed on its host, and takes its flags."""
-        host = self._hosts[process.host]
-        disaggregated = self._topology.launch.prefill is not None
-        with self._lock:
-            host.call(environment.make_ready, process.interpreter, disaggregated, stop)
-            if process.role == "router":
-                check_flags(host, process.interpreter, process.flags, stop, package="sglang-router")
-                return
-            flags = {"model_path": "model", **process.flags}
-            if "base_gpu_id" in flags:
-                flags["base_gpu_id"] = 0  # so that one check serves all replicas
-            check_flags(host, process.interpreter, flags, stop)
-
-    def fetch(self, process: PlannedProcess, stop: threading.Event) -> dict[str, str]:
+    def fetch(self, process: PlannedProcess, stop: threading.Event, with_weights: bool = True) -> dict[str, str]:
         """See that the model is on the process's host. Returns the flags that name its folders there."""
         model = self._topology.model
         host = self._hosts[process.host]
@@ -96,7 +84,7 @@ class Preparation:
             if files.is_local(path) or path.startswith("~"):
                 paths = {"model_path": host.call(weights.check_weights, path, model.weights)}
             else:
-                paths = {"model_path": download(path, model.commit, model.weights)}
+                paths = {"model_path": download(path, model.commit, model.weights if with_weights else [])}
             if model.tokenizer_path == model.path:
                 return paths
             if files.is_local(model.tokenizer_path):

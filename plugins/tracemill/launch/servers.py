@@ -122,7 +122,14 @@ class Servers:
     def topology(self) -> Topology:
         assert self.launch
         size = _read_footprint(self.model, self.launch.model_path, self._hub_token)
-        return Topology(self.model, self.launch, size, self.recipe.server.hang_timeout)
+        return Topology(
+            self.model,
+            self.launch,
+            size,
+            hang_timeout=self.recipe.server.hang_timeout,
+            reply_tokens=max(sampling.cap(1) for sampling in self.recipe.samplings.values()),
+            concurrency=self.recipe.generate.concurrency,
+        )
 
     def _host_groups(self) -> list[HostGroup | SlurmGroup]:
         launch = self.launch

@@ -1,7 +1,6 @@
 """A host group whose hosts are the nodes of a Slurm job. The job is submitted again whenever it ends too soon."""
 
 import logging
-import re
 import threading
 from typing import NamedTuple
 
@@ -44,6 +43,7 @@ class SlurmGroup:
         self._login = login
         self._task = task
         self._hub_token = hub_token
+        self.preparation = Preparation(topology, [login] * topology.launch.nodes, hub_token, on_login_node=True)
         model = [topology.model.path, *(topology.model.parts[name] for name in ("weights", "config", "tokenizer"))]
         self._key = digest(model, topology.launch.model_dump(mode="json", exclude_defaults=True))[:12]
         self._running: _RunningJob | None = None
@@ -148,21 +148,9 @@ class SlurmGroup:
 
     def _prepare_on_the_login_node(self, stop: threading.Event) -> None:
         """So that a mistake doesn't cost a wait in the queue, nor a download the job's time."""
-        surveys = self.surveys()
-        servers = self._topology.plan_servers(surveys)
-        processes = [process for server in servers for process in server]
-        preparation = Preparation(self._topology, servers, [self._login] * len(surveys), self._hub_token)
-        if not processes[0].runtime.on_cpu:  # on a CPU, the fit depends on the node's memory
-            preparation.check_fit()
-        for process in processes:
-            try:
-                preparation.check_program(process, stop)
-            except FatalError as error:
-                if not re.search(r"cannot import.*(libcuda|CUDA|GPU)", str(error), re.S):
-                    raise
-                log.info("SGLang can't be imported without a GPU, so its flags are checked on the nodes.")
-                break
-        preparation.fetch(processes[-1], stop)
+        servers = self.preparation.plan(self.surveys(), stop)
+        self.preparation.check_fit()
+        self.preparation.fetch(servers[0][-1], stop)
 
     def _begin_renewing(self) -> None:
         if self._renewer is None:

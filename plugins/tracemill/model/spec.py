@@ -77,7 +77,8 @@ class ModelSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     defaults: dict[str, Keyed] = {}  # its family's, by the name under which the data set pins them
     stored_dtype: str | None = None  # of the weights
     stored_quantization: str | None = None  # of the weights
-    first_dtype: str | None = None  # that the data set's servers have computed in
+    first_traits: dict[str, Any] = {}  # of the server that the data set began with, such as its dtype
+    cookbook: bool = False  # its launches may start from SGLang's commands, which choose other kernels
 
     def of(self, source: str) -> "ModelSpec":
         mode = self.modes.get(source)

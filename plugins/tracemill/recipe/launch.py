@@ -75,6 +75,7 @@ class Launch(Section):
     prefill: Side | None = None
     decode: Side | None = None
     args: Flags = {}
+    cookbook: bool | str | None = None
     python: Program | None = None
     device: Literal["auto", "cpu", "gpu"] = "auto"
     host: str = "127.0.0.1"

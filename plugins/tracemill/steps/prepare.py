@@ -8,10 +8,8 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
 
-import msgspec
-
 from tracemill import home
-from tracemill.dataset.makers import first_dtype
+from tracemill.dataset.makers import as_it_began
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.settings import Settings, read_settings, require_known_names, require_runnable
 from tracemill.dataset.state import DatasetState
@@ -96,7 +94,7 @@ def _begin(
     token = connections.secret(recipe.hub_connection)
     remote = remote_folders(recipe, connections, folder.storage)
     model = describe_model(recipe, state.date(), token, remote, pins=state.pinned_defaults)
-    model = msgspec.structs.replace(model, first_dtype=first_dtype(folder.storage, model))
+    model = as_it_began(folder.storage, model)
     if recipe.server.launch:
         require_valid(model, recipe.server.launch)
     if (recipe.output.draft_vocab_size or 0) > model.vocab_size:

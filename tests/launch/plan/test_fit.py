@@ -1,39 +1,15 @@
 """A model is held against the GPUs or the memory that it would take, and the CPU server is sized for both."""
 
-import json
 import os
-import shutil
-from types import SimpleNamespace
 
 import pytest
 
 import tests.support.hub
 from tests.support.hub import Hub
-from tests.support.project import Project, cli
+from tests.support.project import Project, cli, verdict
 from tracemill.errors import FatalError, UsageError
 from tracemill.launch.agent import machine
 from tracemill.launch.agent.folder import ServerFolder
-from tracemill.launch.agent.survey import survey
-from tracemill.launch.plan.fit import assess
-
-SMOLLM3 = {"num_hidden_layers": 36, "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 4}
-
-
-@pytest.fixture
-def nvidia_smi(tmp_path, monkeypatch):
-    """Call it with a number of GPUs, or with the program's own lines."""
-    program = tmp_path / "bin/nvidia-smi"
-    program.parent.mkdir()
-    monkeypatch.setenv("PATH", str(program.parent))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.delenv("TRACEMILL_SGLANG_PYTHON", raising=False)
-
-    def install(gpus, mib=81559):
-        lines = gpus if isinstance(gpus, str) else "\n".join(f"echo {n}, GPU-{n}, 4, {mib}" for n in range(gpus))
-        program.write_text(f"#!/bin/sh\n{lines}\n")
-        program.chmod(0o755)
-
-    return install
 
 
 @pytest.fixture
@@ -53,44 +29,26 @@ def host(tmp_path, monkeypatch):
     return become
 
 
-@pytest.fixture
-def sized(tmp_path, model):
-    """A project whose model's file has this many GB, none of them on disk."""
-
-    def make(gb, config=None, **launch):
-        folder = shutil.copytree(model("qwen3"), tmp_path / "model", dirs_exist_ok=True)
-        os.truncate(folder / "model.safetensors", int(gb * 1e9))
-        content = json.loads((folder / "config.json").read_text()) | SMOLLM3 | {"torch_dtype": "bfloat16"}
-        (folder / "config.json").write_text(json.dumps(content | (config or {})))
-        return Project(tmp_path, folder).set(server={"launch": launch})
-
-    yield make
-    shutil.rmtree(tmp_path / "model", ignore_errors=True)
-
-
-def verdict(project):
-    topology = project.topology()
-    fit = assess(topology.model, topology.size, topology.plan_servers([survey()])[0][0])
-    return SimpleNamespace(**{kind: " ".join(sentences) for kind, sentences in vars(fit).items()})
-
-
 @pytest.mark.parametrize(
     ("gb", "config", "args", "advice"),
     [
-        (140, {}, {}, "Set tp_size: 2 "),
-        (160, {}, {}, "Set tp_size: 4 "),  # two would hold the weights, and no cache
-        (595, {}, {"tp": 4}, "Set tp_size: 8 "),
-        (140, {}, {"dp": 4}, "Set tp_size: 2 "),
-        (280, {}, {"dp_size": 4}, "needs tp_size: 4, and so more GPUs than the 8"),
-        (1000, {}, {"tp_size": 8}, "needs tp_size: 16, and so more GPUs than the 8"),
+        (90, {}, {"tp": 1}, "Set tp_size: 2 "),
+        (140, {}, {"tp": 1}, "Set tp_size: 4 "),  # two would hold the weights, and little cache
+        (500, {}, {"tp": 4}, "Set tp_size: 8 "),
+        (280, {}, {"dp_size": 4}, "needs tp_size: 8, and so more GPUs than the 8"),
+        (700, {}, {}, "needs tp_size: 16, and so more GPUs than the 8"),
         (400, {"num_attention_heads": 28}, {}, "No tp_size that divides its attention heads"),
-        (60, {}, {"dtype": "float32"}, "take 120.0 GB"),
-        (60, {}, {"mem_fraction_static": 0.5}, "mem_fraction_static allows 42.8 GB"),
-        (140, {"quantization_config": {"quant_method": "fp8"}}, {"quantization": "fp8"}, "take 140.0 GB"),
+        (60, {}, {"dtype": "float32", "tp": 1}, "take about 120.0 GB"),
+        (60, {}, {"mem_fraction_static": 0.5, "tp": 1}, "allows 42.5 GB"),
+        (60, {}, {"mem_fraction_static": 0.5, "tp": 1}, "Raise mem_fraction_static"),
+        (73.5, {}, {"tp": 1}, "not one reply of 16,384 tokens fits. Set tp_size: 2 in server.launch.args. Or lower"),
+        (1, {}, {"max_total_tokens": 9000}, "not one reply of 16,384 tokens fits. Raise max_total_tokens"),
+        (140, {"quantization_config": {"quant_method": "fp8"}}, {"quantization": "fp8", "tp": 1}, "about 140.0 GB"),
         (1, {}, {"tp": 4, "pp": 2, "dp": 2}, "need 16 GPUs, and 8 are visible"),
+        (1, {}, {"tp": 4, "attn_dp_size": 3}, "would refuse to start: attn_dp_size must divide tp_size"),
     ],
 )
-def test_weights_too_large_for_the_gpus_are_refused_with_what_would_fit(sized, nvidia_smi, gb, config, args, advice):
+def test_a_launch_that_cannot_hold_a_reply_is_refused_with_what_would(sized, nvidia_smi, gb, config, args, advice):
     nvidia_smi(8)
     assert advice in verdict(sized(gb, config, args=args)).problems
 
@@ -98,25 +56,34 @@ def test_weights_too_large_for_the_gpus_are_refused_with_what_would_fit(sized, n
 @pytest.mark.parametrize(
     ("gb", "config", "args"),
     [
-        (140, {}, {"quantization": "fp8"}),
-        (140, {}, {"cpu_offload_gb": 70}),
-        (140, {"torch_dtype": "float32"}, {}),
-        (140, {}, {"tp_size": 2, "nnodes": 2}),
-        (140, {}, {"pp_size": 2, "nnodes": 2}),
+        (100, {}, {"quantization": "fp8"}),
+        (100, {}, {"cpu_offload_gb": 50}),
+        (100, {"torch_dtype": "float32"}, {}),
+        (100, {}, {"tp_size": 2, "nnodes": 2}),
+        (100, {}, {"pp_size": 2, "nnodes": 2}),
     ],
 )
 def test_flags_that_shrink_or_spread_the_weights_count(sized, nvidia_smi, gb, config, args):
     nvidia_smi(1)
     fit = verdict(sized(gb, config, args=args))
-    assert "on a GPU that has 85.5 GB" in fit.notes and not fit.problems and not fit.warnings
+    assert "on each GPU, of 85.5 GB" in fit.notes and not fit.problems and not fit.warnings
+
+
+def test_the_pool_is_told_in_tokens_and_in_replies_of_the_recipes_length(sized, nvidia_smi):
+    nvidia_smi(1)
+    project = sized(16, args={"max_running_requests": 64})
+    # (85.52 GB - 0.54 GB) * 0.8 - 16 GB, at 36 layers of 4 heads of 256 numbers of 2 bytes
+    assert "a KV pool of about 705,000 tokens, for 43 replies of 16,384 tokens at once." in verdict(project).notes
+    notes = verdict(project.set(sampling={"max_new_tokens": 1000})).notes
+    assert "for 705 replies of 1,000 tokens at once. max_running_requests lets 64 run." in notes
 
 
 @pytest.mark.parametrize(
     ("gb", "launch", "warning"),
     [
-        (80, {}, "leaves little for the KV cache"),
-        (140, {"args": {"offload_group_size": 4}}, "Whether offload_group_size keeps enough"),
-        (140, {"env": {"TRACEMILL_SKIP_MEMORY_CHECK": "1"}}, "140.0 GB on a GPU that has 85.5 GB"),
+        (70, {}, "for 3 replies of 16,384 tokens at once. So few"),
+        (140, {"args": {"offload_group_size": 4}}, "leaves out what offload_group_size keeps off the GPUs"),
+        (140, {"env": {"TRACEMILL_SKIP_MEMORY_CHECK": "1"}}, "140.0 GB on each GPU, of 85.5 GB"),
     ],
 )
 def test_a_doubtful_fit_is_only_a_warning(sized, nvidia_smi, gb, launch, warning):
@@ -125,18 +92,23 @@ def test_a_doubtful_fit_is_only_a_warning(sized, nvidia_smi, gb, launch, warning
     assert warning in fit.warnings and not fit.problems
 
 
+def test_replicas_that_leave_no_room_for_a_larger_size_are_named(sized, nvidia_smi):
+    nvidia_smi(8)
+    assert "Set tp_size: 4 in server.launch.args, and run fewer servers" in verdict(sized(160, replicas=4)).problems
+
+
 def test_a_second_copy_of_the_weights_is_not_counted(sized, nvidia_smi, tmp_path):
     nvidia_smi(1)
     project = sized(48)
     os.link(tmp_path / "model/model.safetensors", tmp_path / "model/consolidated.safetensors")
     (tmp_path / "model/model.safetensors.index.json").write_text('{"weight_map": {"a": "model.safetensors"}}')
-    assert "take 48.0 GB" in verdict(project).notes
+    assert "take about 48.0 GB" in verdict(project).notes
 
 
 def test_idle_gpus_are_pointed_out_unless_the_recipe_has_chosen_its_own(sized, nvidia_smi):
     nvidia_smi(8)
     warning = verdict(sized(16, args={"tp": 2})).warnings
-    assert "takes 2 of the 8 visible GPUs" in warning and "dp_size: 4" in warning
+    assert "takes 2 of the 8 visible GPUs" in warning and "replicas: auto, 4 servers would take 8" in warning
     assert not verdict(sized(16, args={"tp": 2, "dp": 4})).warnings
     assert not verdict(sized(16, env={"CUDA_VISIBLE_DEVICES": "3"})).warnings
 
@@ -145,7 +117,7 @@ def test_what_this_host_cannot_see_is_not_checked(sized, nvidia_smi):
     fit = verdict(sized(595, device="gpu"))
     assert "not checked, because this host has no nvidia-smi" in fit.notes and not fit.problems and not fit.warnings
     nvidia_smi(1, mib="N/A")
-    assert "not checked, because nvidia-smi doesn't tell" in verdict(sized(595)).notes
+    assert "not checked, because their memory is not known" in verdict(sized(595)).notes
     assert not ServerFolder.launched()
 
 
@@ -162,21 +134,17 @@ def test_a_model_that_does_not_fit_is_not_downloaded(tmp_path, model, nvidia_smi
     monkeypatch.setattr(tests.support.hub, "tree", lambda files: [e | {"size": 280 * 10**9} for e in tree(files)])
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     env |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hf"), "HF_HUB_DISABLE_TELEMETRY": "1"}
-    project = Project(tmp_path, "org/model").launch()
-    assert "Set tp_size: 4" in cli("run", project.path, status=1, env=env)
+    project = Project(tmp_path, "org/model")
+    assert "Set tp_size: 8" in cli("run", project.launch(args={"tp": 2}).path, status=1, env=env)
     assert "model.safetensors" not in hub.downloads and not project.starts()
 
 
-def test_the_cpu_is_chosen_with_a_reason(sized, nvidia_smi, host, tmp_path):
+def test_the_cpu_is_chosen_with_a_reason(sized, nvidia_smi, host):
     host(24)
     assert "on the CPU, because server.launch.device is cpu" in verdict(sized(1, device="cpu")).notes
-    assert "on the CPU, because this host has no nvidia-smi" in verdict(sized(1)).notes
-    nvidia_smi("echo Driver/library version mismatch; exit 18")
-    assert "nvidia-smi failed (Driver/library version mismatch)" in verdict(sized(1)).warnings
-    with pytest.raises(FatalError, match=r"about 14\d\.\d GB .* allows 24.0 GB.* version mismatch.*server\.urls"):
-        sized(140).run()
-    (tmp_path / "bin/nvidia-smi").rename(tmp_path / "bin/amd-smi")
-    assert "seems to have AMD's" in verdict(sized(1)).warnings
+    assert "on the CPU, because this host has no nvidia-smi" in verdict(sized(1, python=None)).notes
+    with pytest.raises(FatalError, match=r"about 14\d\.\d GB .* allows 24.0 GB.* no nvidia-smi.*server\.urls"):
+        sized(140, python=None).run()
 
 
 @pytest.mark.parametrize(
@@ -250,5 +218,5 @@ def test_a_containers_limits_count(sized, host, files):
 
 def test_check_says_that_the_weights_will_not_fit(sized, nvidia_smi):
     nvidia_smi(8)
-    output = cli("check", sized(200).path)
-    assert "A launch on this host would be refused" in output and "Set tp_size: 4" in output
+    output = cli("check", sized(200, args={"tp": 2}).path, status=1)
+    assert "A launch on this host would be refused" in output and "Set tp_size: 8" in output

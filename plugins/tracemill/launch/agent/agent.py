@@ -18,7 +18,7 @@ from tracemill.launch.agent import control, environment, resolver, slurm, survey
 CALLS: tuple[Callable[..., Any], ...] = (
     survey.survey,
     environment.make_ready,
-    resolver.ask_parser,
+    resolver.ask,
     weights.read_small_files,
     weights.list_weights,
     weights.check_weights,

@@ -22,7 +22,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class NoGpu:
-    """Why a host has no GPU to use."""
+    """Why nvidia-smi shows no GPU."""
 
     why: str
     suspicious: bool  # the host seems to have a GPU all the same
@@ -44,7 +44,7 @@ def _query(what: str) -> list[list[str]]:
 def why_none() -> NoGpu:
     """Why `installed` finds no GPU."""
     if any(map(shutil.which, ("amd-smi", "rocm-smi"))) or Path("/dev/kfd").exists():
-        return NoGpu("only NVIDIA's GPUs are detected, and this host seems to have AMD's", suspicious=True)
+        return NoGpu("this host has AMD's driver or tools", suspicious=True)
     if not shutil.which("nvidia-smi"):
         return NoGpu("this host has no nvidia-smi on its PATH", suspicious=Path("/dev/nvidiactl").exists())
     try:

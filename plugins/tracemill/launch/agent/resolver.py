@@ -1,11 +1,13 @@
-"""What the SGLang on this host makes of a command line."""
+"""Asks the SGLang on this host about its devices and flags. That takes seconds, so answers are remembered."""
 
 from __future__ import annotations
 
 import json
 import logging
+import os
 import threading
-from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 from tracemill.errors import FatalError
 from tracemill.launch.agent import processes
@@ -14,40 +16,40 @@ from tracemill.launch.agent.folder import servers_folder, write_json
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class ParserAnswer:
-    """What a program's own parser says of a command line."""
-
-    version: str
-    options: list[str]
-    error: str | None
+_DOING = {
+    "devices": "Asking SGLang which devices it sees",
+    "parse": "Checking the launch flags with SGLang's own parser",
+    "resolve": "Checking the launch flags with SGLang's own resolver",
+    "router": "Checking the launch flags with sglang-router's own parser",
+}
 
 
-def ask_parser(
-    interpreter: Interpreter, package: str, argv: list[str], cache_key: str, stop: threading.Event
-) -> ParserAnswer:
-    """Ask the parser of `sglang` or of `sglang-router`. That takes seconds, so a pass is remembered."""
-    remembered = servers_folder() / ".flags" / f"{cache_key}.json"
+def ask(
+    interpreter: Interpreter, question: str, arguments: list[str], cache_key: str, stop: threading.Event
+) -> dict[str, Any]:
+    """scripts/ask_sglang.py has the questions. An answer holds until something is installed beside SGLang."""
+    remembered = servers_folder() / ".answers" / f"{os.uname().nodename}-{cache_key}.json"  # hosts may share a home
     if remembered.exists():
-        return ParserAnswer(**json.loads(remembered.read_bytes()))
-    program = program_name(package)
-    log.info("Checking the launch flags with %s's own parser", program)
-    result = processes.run([*interpreter.script("ask_parser.py"), package, *argv], stop, env=interpreter.environment())
+        earlier = json.loads(remembered.read_bytes())
+        if earlier["changed"] == _last_changes(earlier["installed"]):
+            return dict(earlier["answer"])
+    log.info("%s", _DOING[question])
+    command = [*interpreter.script("ask_sglang.py"), question, *arguments]
+    result = processes.run(command, stop, env=interpreter.environment())
     try:
-        answer = ParserAnswer(**json.loads(result.stdout.splitlines()[-1]))
-    except (IndexError, ValueError, TypeError):
+        printed = json.loads(result.stdout.splitlines()[-1])
+    except (IndexError, ValueError):
+        package = "sglang-router" if question == "router" else "SGLang"
         tail = "\n".join(result.stderr.splitlines()[-5:])
         raise FatalError(
-            f"{interpreter.python} cannot import {program}:\n{tail}\n"
+            f"{interpreter.python} cannot import {package}:\n{tail}\n"
             f"Install {package} there, or point server.launch.python at an environment that has it."
         ) from None
-    all_known = all(word in answer.options for word in argv if word.startswith("--"))
-    if all_known and not answer.error:
+    if printed["lasting"]:
         remembered.parent.mkdir(exist_ok=True)
-        write_json(remembered, asdict(answer))
-    return answer
+        write_json(remembered, printed | {"changed": _last_changes(printed["installed"])})
+    return dict(printed["answer"])
 
 
-def program_name(package: str) -> str:
-    return "SGLang" if package == "sglang" else package
+def _last_changes(paths: list[str]) -> list[int]:
+    return [path.stat().st_mtime_ns for path in map(Path, paths) if path.exists()]

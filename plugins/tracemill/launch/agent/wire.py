@@ -9,7 +9,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from tracemill.errors import FatalError, TracemillError, UsageError
-from tracemill.launch.agent import claims, control, environment, folder, resolver, slurm, survey, weights
+from tracemill.launch.agent import claims, control, environment, folder, slurm, survey, weights
 
 PING_SECONDS = 2
 SILENT_SECONDS = 30  # after which either end takes the other for lost
@@ -17,7 +17,7 @@ ERRORS = {kind.__name__: kind for kind in (TracemillError, FatalError, UsageErro
 
 _MARK = b"<tracemill>"  # a login script may print to the same stream
 _TYPE = "<type>"
-_MODULES = (claims, control, environment, folder, resolver, slurm, survey, weights)
+_MODULES = (claims, control, environment, folder, slurm, survey, weights)
 _TYPES: dict[str, Any] = {
     name: kind for module in _MODULES for name, kind in vars(module).items() if is_dataclass(kind)
 }

@@ -4,12 +4,12 @@ import json
 from typing import Any
 
 from tracemill.errors import UsageError, suggestion
-from tracemill.launch.agent.resolver import ParserAnswer
+from tracemill.launch.plan.answers import Resolution
 from tracemill.launch.plan.parallel import spelled_out
 from tracemill.model import families
 from tracemill.model.spec import ModelSpec
 
-_REFUSED = {
+REFUSED = {
     "allow_auto_truncate": "it cuts prompts silently, so rows would hold tokens that the model never saw",
     "skip_tokenizer_init": "preflight needs the server's tokenizer",
     "is_embedding": "an embedding server generates nothing",
@@ -34,8 +34,8 @@ def merged_flags(model: ModelSpec, args: dict[str, Any]) -> dict[str, Any]:
     for name, value in args.items():
         if name == "trust_remote_code" and value == model.trust_remote_code:
             continue
-        if name in _REFUSED and value is not False:
-            raise UsageError(f"server.launch.args.{name} is refused: {_REFUSED[name]}.")
+        if name in REFUSED and value is not False:
+            raise UsageError(f"server.launch.args.{name} is refused: {REFUSED[name]}.")
         wanted = expected.get(name) if family.binding else None
         if wanted and value != "auto" and _parser(value) != _parser(wanted):
             raise UsageError(
@@ -44,7 +44,8 @@ def merged_flags(model: ModelSpec, args: dict[str, Any]) -> dict[str, Any]:
             )
     if reason := unsafe(args):
         raise UsageError(f"server.launch.args: {reason}.")
-    return {**expected, "trust_remote_code": model.trust_remote_code, **spelled_out(args)}
+    parsers = {name: parser for name, parser in expected.items() if parser}
+    return {**parsers, "trust_remote_code": model.trust_remote_code, **spelled_out(args)}
 
 
 def _parser(name: object) -> str:
@@ -55,7 +56,7 @@ def unsafe(flags: dict[str, Any]) -> str | None:
     """Why a server with these flags in force would give wrong data, if it would."""
     for name in ("allow_auto_truncate", "is_embedding"):
         if flags.get(name):
-            return f"{name} is on, and {_REFUSED[name]}"
+            return f"{name} is on, and {REFUSED[name]}"
     if flags.get("load_format") == "dummy":
         return "load_format is dummy, which serves random weights"
     for name in ("speculative_accept_threshold_single", "speculative_accept_threshold_acc"):
@@ -77,7 +78,7 @@ def to_argv(flags: dict[str, Any]) -> list[str]:
     return argv
 
 
-def flag_problem(flags: dict[str, Any], answer: ParserAnswer, program: str) -> str | None:
+def flag_problem(flags: dict[str, Any], answer: Resolution, program: str) -> str | None:
     """What is wrong with these flags, given what the program's own parser has said of them."""
     known = [option.removeprefix("--").replace("-", "_") for option in answer.options]
     for name, value in flags.items():

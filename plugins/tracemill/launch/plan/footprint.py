@@ -21,6 +21,7 @@ class Footprint:
     heads: int
     kv_heads: int
     cache_values: int  # how many numbers the KV cache holds for each token
+    attention_bytes: int  # of the weights that each group of DP attention has a copy of
 
     @property
     def parameters(self) -> int:
@@ -53,18 +54,27 @@ def footprint(
 
     heads = _count(config, "num_attention_heads", "n_head")
     kv_heads = _count(config, "num_key_value_heads") or heads
+    hidden = _count(config, "hidden_size", "n_embd")
+    layers = _count(config, "num_hidden_layers", "n_layer")
+    head_width = _count(config, "v_head_dim", "head_dim") or hidden // (heads or 1)
     if latent := _count(config, "kv_lora_rank"):
         values_per_layer = latent + _count(config, "qk_rope_head_dim")
     else:
-        head_width = _count(config, "head_dim") or _count(config, "hidden_size", "n_embd") // (heads or 1)
         values_per_layer = 2 * kv_heads * head_width
+
+    def projection(rank: int) -> int:
+        return rank * (hidden + heads * head_width) if rank else hidden * heads * head_width
+
+    attention = projection(_count(config, "q_lora_rank")) + projection(_count(config, "o_lora_rank"))
+    attention += hidden * values_per_layer + latent * heads * 2 * head_width
     return Footprint(
         stored_bytes=sum(file.size for file in loaded),
         stored_type=str(config.get("dtype") or config.get("torch_dtype") or "an unknown type"),
         quantized_bits=_method_bits(str(quantized.get("quant_method"))) if quantized else None,
         heads=heads,
         kv_heads=kv_heads,
-        cache_values=values_per_layer * _count(config, "num_hidden_layers", "n_layer"),
+        cache_values=values_per_layer * layers,
+        attention_bytes=attention * layers * (1 if quantized.get("quant_method") == "fp8" else 2),
     )
 
 

@@ -12,29 +12,30 @@ _SPELLINGS = (
     ("pp_size", "pp", "pipeline_parallel_size"),
     ("dp_size", "dp", "data_parallel_size"),
     ("ep_size", "ep", "expert_parallel_size"),
+    ("attn_dp_size", "attention_data_parallel_size"),
 )
-_SHORT = {"tp": "tp_size", "pp": "pp_size", "dp": "dp_size"}
+_FIRST_SPELLING = {name: names[0] for names in _SPELLINGS for name in names}
 
 
 def spelled_out(args: dict[str, Any]) -> dict[str, Any]:
-    """The flags with `tp`, `pp` and `dp` under their full names. `ep` is a full name to SGLang."""
+    """The flags with each parallel size under one name, so that one layer of flags can go over another."""
     for names in _SPELLINGS:
         given = [name for name in names if name in args]
         if any(args[name] != args[given[0]] for name in given):
             raise UsageError(f"server.launch.args: {' and '.join(given)} are the same flag. Keep one of them.")
-    return {_SHORT.get(name, name): value for name, value in args.items()}
+    return {_FIRST_SPELLING.get(name, name): value for name, value in args.items()}
 
 
-def number(flags: dict[str, Any], *spellings: str, default: float = 0) -> float:
-    """The value of a numeric flag, under whichever spelling it was given."""
-    for name in spellings:
-        if not flags.get(name):
-            continue
-        try:
-            return float(flags[name])
-        except (TypeError, ValueError):
-            raise UsageError(f"server.launch.args.{name} is {flags[name]!r}. Give it a number.") from None
-    return default
+def number(flags: dict[str, Any], name: str, default: float = 0) -> float:
+    try:
+        return float(flags.get(name) or default)
+    except (TypeError, ValueError):
+        raise UsageError(f"server.launch.args.{name} is {flags[name]!r}. Give it a number.") from None
+
+
+def is_sized(flags: dict[str, Any]) -> bool:
+    """Whether the flags say over how many devices the weights are spread."""
+    return bool(flags.get("tp_size") or flags.get("pp_size"))
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,13 @@ class Layout:
 
 
 def layout(flags: dict[str, Any]) -> Layout:
-    def size(*spellings: str) -> int:
-        return max(1, int(number(flags, *spellings)))
+    flags = spelled_out(flags)
 
-    tp, pp, dp, ep = (size(*names) for names in _SPELLINGS)
+    def size(name: str) -> int:
+        return max(1, int(number(flags, name)))
+
+    tp, pp, dp, ep, attention_groups = (size(names[0]) for names in _SPELLINGS)
     replicas = dp
-    attention_groups = size("attn_dp_size")
     if flags.get("enable_dp_attention"):  # before SGLang 1.0, this made dp_size mean what attn_dp_size does now
         replicas = 1
         attention_groups = dp

@@ -18,7 +18,6 @@ class Runtime:
     env: dict[str, str] = field(default_factory=dict)  # defaults that this runtime needs, as are the flags
     flags: dict[str, Any] = field(default_factory=dict)
     why_cpu: str = ""
-    missed_gpu: bool = False  # the CPU was chosen, though the host seems to have a GPU
 
     @property
     def identity(self) -> str:
@@ -37,6 +36,6 @@ def choose_runtime(launch: Launch, host: Survey) -> Runtime:
     on_cpu = Runtime(in_recipe or host.cpu_python, on_cpu=True, env=host.cpu_environment, flags=cpu.FLAGS)
     if launch.device == "cpu":
         return replace(on_cpu, why_cpu="server.launch.device is cpu")
-    if launch.device == "auto" and host.no_gpu and not users_own:
-        return replace(on_cpu, why_cpu=host.no_gpu.why, missed_gpu=host.no_gpu.suspicious)
+    if launch.device == "auto" and host.no_gpu and not host.no_gpu.suspicious and not users_own:
+        return replace(on_cpu, why_cpu=host.no_gpu.why)
     return Runtime(users_own or host.sglang_python or "python-with-sglang", on_cpu=False)

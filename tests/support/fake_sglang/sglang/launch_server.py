@@ -38,7 +38,7 @@ time.sleep(script.pop("load_seconds", 0))
 loading_file = Path(script.pop("loading_file", "/nonexistent"))
 while loading_file.exists():
     time.sleep(0.05)
-if args.nnodes:  # the ranks find each other, and none notices when another dies
+if args.nnodes > 1:  # the ranks find each other, and none notices when another dies
     head, _, port = args.dist_init_addr.partition(":")
     while args.node_rank:
         try:

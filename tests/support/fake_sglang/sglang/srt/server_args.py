@@ -1,30 +1,48 @@
-class ServerArgs:
+"""A parser and a resolver of SGLang's shape. tests/launch/plan/test_real_resolver.py has the real ones."""
+
+from types import SimpleNamespace
+
+DP_ATTENTION_HANDSHAKE_PORT_DELTA = 13
+
+TEXTS = """model-path served-model-name tokenizer-path host config quantization reasoning-parser tool-call-parser device
+dtype kv-cache-dtype attention-backend grammar-backend moe-runner-backend dist-init-addr disaggregation-mode
+disaggregation-transfer-backend disaggregation-decode-retraction-backup speculative-algorithm"""
+NUMBERS = """port max-running-requests cuda-graph-max-bs-decode watchdog-timeout max-total-tokens context-length
+chunked-prefill-size node-rank base-gpu-id disaggregation-bootstrap-port stream-interval cpu-offload-gb
+offload-group-size"""
+SIZES = "tp-size pp-size dp-size ep-size attn-dp-size nnodes"
+SWITCHES = "incremental-streaming-output trust-remote-code allow-auto-truncate disable-overlap-schedule"
+
+
+class ServerArgs(SimpleNamespace):
     @staticmethod
     def add_cli_args(parser):
-        for name in ("model-path", "served-model-name", "tokenizer-path", "host", "config", "quantization"):
-            parser.add_argument(f"--{name}")
-        for name in ("reasoning-parser", "tool-call-parser", "device", "dtype", "attention-backend", "grammar-backend"):
-            parser.add_argument(f"--{name}")
-        for name in ("port", "max-running-requests", "cuda-graph-max-bs-decode", "watchdog-timeout"):
-            parser.add_argument(f"--{name}", type=int)
-        for name in (
-            "tp-size",
-            "pp-size",
-            "dp-size",
-            "ep",
-            "max-total-tokens",
-            "context-length",
-            "chunked-prefill-size",
+        for names, how in (
+            (TEXTS, {}),
+            (NUMBERS, {"type": int}),
+            (SIZES, {"type": int, "default": 1}),
+            (SWITCHES, {"action": "store_true"}),
+            ("mem-fraction-static", {"type": float}),
         ):
-            parser.add_argument(f"--{name}", type=int)
-        for name in ("dist-init-addr", "disaggregation-mode"):
-            parser.add_argument(f"--{name}")
-        for name in ("nnodes", "node-rank", "base-gpu-id", "disaggregation-bootstrap-port", "stream-interval"):
-            parser.add_argument(f"--{name}", type=int)
-        for name in (
-            "incremental-streaming-output",
-            "trust-remote-code",
-            "allow-auto-truncate",
-            "disable-overlap-schedule",
-        ):
-            parser.add_argument(f"--{name}", action="store_true")
+            for name in names.split():
+                parser.add_argument(f"--{name}", **how)
+
+    @classmethod
+    def from_cli_args(cls, given):
+        defaults = {
+            "mem_fraction_static": 0.8,
+            "kv_cache_dtype": "fp8_e4m3" if given.attention_backend == "for_fp8" else "auto",
+            "disaggregation_mode": "null",
+            "disaggregation_transfer_backend": "fake",
+        }
+        return cls(**defaults | {name: value for name, value in vars(given).items() if value is not None})
+
+    def check_server_args(self):
+        if self.tp_size % self.attn_dp_size:
+            raise ValueError("attn_dp_size must divide tp_size")
+
+
+class PortArgs:
+    @staticmethod
+    def init_new(args):
+        return SimpleNamespace(tokenizer="tcp://127.0.0.1:30234" if args.attn_dp_size > 1 else "ipc://file")
