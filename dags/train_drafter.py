@@ -1,4 +1,4 @@
-"""An example: train a drafter whenever the Kimi data set has a new latest version.
+"""An example: train a drafter whenever the Qwen3-8B data set has a new latest version.
 
 It starts paused. Its worker, on the queue `gpu`, needs `speculators` and `vllm` on PATH; docs/training.md has the rest.
 """
@@ -17,11 +17,10 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from tracemill.airflow import dataset_asset
 
-TRACES = dataset_asset("kimi-k25")
+TRACES = dataset_asset("qwen3-8b")
 DRAFTER = "eagle3"  # or peagle, dflash, dflash2, dspark, xpress, mtp
-# The target model, which makes the hidden states, and the drafter each need GPUs of their own.
-TARGET_GPUS = "0,1,2,3"
-DRAFTER_GPUS = "4"
+# The target model, which makes the hidden states, takes as many as it generated on. The drafter takes the next.
+GPUS = ["0", "1"]
 PORT = 8000  # speculators asks on this port
 LOADING_SECONDS = 3600
 
@@ -35,11 +34,10 @@ def health() -> int | None:
 
 
 @contextmanager
-def hidden_state_server(command: Sequence[str]) -> Iterator[None]:
+def hidden_state_server(command: Sequence[str], gpus: Sequence[str]) -> Iterator[None]:
     if health():
         raise AirflowFailException(f"Another server has port {PORT}, and the trainer would ask that one. Stop it.")
-    command = [*command, "--tensor-parallel-size", str(len(TARGET_GPUS.split(",")))]
-    server = subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": TARGET_GPUS}, process_group=0)
+    server = subprocess.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpus)}, process_group=0)
     try:
         deadline = time.monotonic() + LOADING_SECONDS
         while health() != 200:
@@ -68,14 +66,17 @@ def train_drafter() -> None:
             raise AirflowFailException("A new version triggers this DAG. To train by hand, use `tracemill pull`.")
         published = max((event.extra for event in events), key=lambda extra: extra["version"])
         checkpoints = folder("drafters", published["version"])
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": DRAFTER_GPUS}
         with TemporaryDirectory(dir=checkpoints) as scratch:
             uri = published["uri"]
             connection = published["connection"]
             pulled = pull(uri, f"{scratch}/traces", "speculators", connection=connection, drafter=DRAFTER)
             if not pulled.server:
                 raise AirflowFailException("This version doesn't tell how many layers its model has. Train by hand.")
-            with hidden_state_server(pulled.server):
+            taken = pulled.server_gpus
+            if len(GPUS) <= taken:
+                raise AirflowFailException(f"The target model takes {taken} GPUs and the drafter one. Add to GPUS.")
+            env = os.environ | {"CUDA_VISIBLE_DEVICES": GPUS[taken]}
+            with hidden_state_server(pulled.server, GPUS[:taken]):
                 subprocess.run(["bash", "-e", "-c", pulled.script], cwd=checkpoints, env=env, check=True)
 
     train()

@@ -1,13 +1,11 @@
-# Eight GPUs, nightly. The DAG starts paused: set output.uri, then switch it on.
+# Eight GPUs of 96 GB or more, nightly. The DAG starts paused: set output.uri, then switch it on.
 name: kimi-k25
 schedule: "0 2 * * *"
 refresh: new
 model:
   path: moonshotai/Kimi-K2.5
 server:
-  launch:
-    device: gpu
-    args: {tp_size: 8}
+  launch: {device: gpu}
   queue: gpu  # under Celery, the workers that have the GPUs
 sources:  # 88,000 prompts
   - {preset: glaive, limit: 10000, shuffle: true}
@@ -18,8 +16,6 @@ sources:  # 88,000 prompts
   - {preset: ultrachat, limit: 10000, shuffle: true}
   - {preset: sharegpt, limit: 10000, shuffle: true}
   - {preset: swe-agent, limit: 8000, shuffle: true}
-sampling: {temperature: 1.0, top_p: 0.95, max_new_tokens: 16384}
-generate: {chunk_size: 1000, concurrency: 128}
 output:
   uri: s3://datasets/eagle3
   exports: [specforge, speculators]

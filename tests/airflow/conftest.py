@@ -22,7 +22,7 @@ from tracemill.launch.agent.network import port_is_free
 # One recipe and DAG each, so that no test sees what another has stored.
 SCENARIOS = (
     *("one_index", "only_failed", "running", "whole", "marked_failed", "worker_killed"),
-    *("kimi-k25", "form", "browser", "steered", "then_retry", "then_stop", "broken", "interrupted"),
+    *("qwen3-8b", "form", "browser", "steered", "then_retry", "then_stop", "broken", "interrupted"),
     *("over_ssh", "queued", "scheduled"),
 )
 NOTIFYING = """
@@ -47,7 +47,7 @@ def write_dags(dags, home, model):
         project = projects[name] = Project(dags / name, model("qwen3"), name)
         project.launch({"gate_file": str(project.folder / "gate")})
         project.set(server={"idle_timeout": 20}, generate={"chunk_size": 4, "retries": 1, "retry_delay": 1})
-    projects["kimi-k25"].set(model={"path": str(with_layers(model("qwen3"), home / "model", 12))})
+    projects["qwen3-8b"].set(model={"path": str(with_layers(model("qwen3"), home / "model", 12))})
     # Its last slot was about twelve hours ago.
     projects["steered"].set(schedule=f"0 {(datetime.now(UTC).hour + 12) % 24} * * *", generate={"retry_delay": 600})
     projects["steered"].set(server={"launch": None, "connection": "keyed", "idle_timeout": 1200, "outage_timeout": 8})
@@ -61,7 +61,7 @@ def write_dags(dags, home, model):
     projects["reviewed"] = Project(dags, model("qwen3"), "reviewed").set(server={"connection": "sglang_default"})
     (dags / "housekeeping.py").write_text(
         "from tracemill.airflow import build_housekeeping_dag  # an Airflow DAG\n"
-        f"dag = build_housekeeping_dag({str(dags / 'kimi-k25')!r})\n"
+        f"dag = build_housekeeping_dag({str(dags / 'qwen3-8b')!r})\n"
     )
     shutil.copy(ROOT / "dags/train_drafter.py", dags)
     return projects

@@ -141,7 +141,7 @@ def test_a_schedule_runs_only_the_slots_that_are_due_and_a_typo_moves_no_task(ai
 
 def test_only_a_new_latest_version_triggers_training_and_housekeeping_tidies_up(airflow):
     def events():
-        return airflow.call("GET", "assets/events?source_dag_id=tracemill_kimi-k25")["asset_events"]
+        return airflow.call("GET", "assets/events?source_dag_id=tracemill_qwen3-8b")["asset_events"]
 
     airflow.call("PATCH", "dags/train_drafter", is_paused=False)
     airflow.call("POST", "dags/train_drafter/dagRuns", dag_run_id="by_hand", logical_date=None)
@@ -149,7 +149,7 @@ def test_only_a_new_latest_version_triggers_training_and_housekeeping_tidies_up(
     (log,) = airflow.home.rglob("run_id=by_hand/**/*.log")
     assert "To train by hand, use `tracemill pull`" in log.read_text()
 
-    run = DagRun(airflow, "kimi-k25", "Plain")
+    run = DagRun(airflow, "qwen3-8b", "Plain")
     run.assert_complete()
     wait_for(lambda: airflow.call("GET", "dags/train_drafter/dagRuns?state=success")["dag_runs"], 90)
     (event,), project = events(), run.project
@@ -161,7 +161,7 @@ def test_only_a_new_latest_version_triggers_training_and_housekeeping_tidies_up(
 
     run.clear(task_ids=["publish"], only_failed=False, include_downstream=True)
     run.assert_complete()
-    unchanged = DagRun(airflow, "kimi-k25", "Plain")
+    unchanged = DagRun(airflow, "qwen3-8b", "Plain")
     unchanged.assert_complete()
     assert len(events()) == 1 and unchanged.tasks("generate")[0]["state"] == "skipped"
 

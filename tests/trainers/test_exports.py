@@ -158,6 +158,13 @@ def test_specforge_is_told_where_the_embedding_and_the_head_are(project_for, mod
     assert re.findall(r"model\.(?:embedding|lm_head)_key=(\S+)", script) == keys
 
 
+def test_the_hidden_state_server_takes_as_many_gpus_as_generated_the_replies(project, serve, tmp_path):
+    server = serve(with_layers(project.recipe.model.path, tmp_path / "copy", 12), flags={"tp_size": 8, "pp_size": 2})
+    project.set(model={"path": server.b.model}).attach(server).run()
+    pulled = pull(project.recipe.uri, tmp_path / "in", "speculators")
+    assert "--tensor-parallel-size 8 --pipeline-parallel-size 2" in " ".join(pulled.server) and pulled.server_gpus == 16
+
+
 @pytest.mark.parametrize(("drafter", "layers"), [("dflash", [2, 6, 9, 12]), ("mtp", [12])])
 def test_the_drafters_type_sets_the_trainers_and_the_servers_command(project, server, tmp_path, drafter, layers):
     model = with_layers(server.b.model, tmp_path / "copy" / Path(server.b.model).name, 12)

@@ -27,6 +27,8 @@ class Training:
     trust_remote_code: bool
     tensors: Sequence[str] | None  # the names of the embedding and the output head, if the model's files tell them
     layers: int | None
+    tp_size: int  # with which the model was served, so that it fits GPUs of that kind
+    pp_size: int
     folder: str  # that has a copy of the export
     splits: Mapping[str, int]  # the rows in that copy
     longest_row: int
@@ -96,6 +98,9 @@ def hidden_state_server(training: Training) -> Command:
     if training.commit and not training.model.startswith(("/", "~")):
         command += ["--revision", training.commit]
     command += ["--host", "127.0.0.1", "--port", str(HIDDEN_STATE_PORT), "--no-enable-chunked-prefill"]
+    command += ["--tensor-parallel-size", str(training.tp_size)]
+    if training.pp_size > 1:
+        command += ["--pipeline-parallel-size", str(training.pp_size)]
     command += ["--max-model-len", str(training.longest_row + 1)]
     command += ["--speculative-config", json.dumps(extraction), "--kv-transfer-config", json.dumps(transfer)]
     return command + _trust(training)

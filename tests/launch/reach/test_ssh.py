@@ -124,7 +124,7 @@ def test_a_host_that_is_gone_for_good_can_be_forgotten(remote, hosts):
         ("User nobody-at-all", {}, r"gpu1 refuses the login \(.*Permission denied.*ssh-copy-id"),
         ("Nonsense yes", {}, "ssh can't use its config"),
         ("", {"python": "/no/such/python"}, r"gpu1: No SGLang was found.*server\.launch\.python"),
-        ("", {"env": {"PYTHONPATH": ""}}, r"(?s)gpu1: .* cannot import SGLang.*Install sglang there"),
+        ("", {"env": {"PYTHONPATH": ""}}, r"(?s)gpu1: .* cannot import SGLang.*Install SGLang there"),
         ("", {"args": {"tp_sise": 2}}, "gpu1: .*no such flag. Did you mean tp_size"),
         ("", {"port": 22}, r"gpu1: Port 22 on 127.0.0.1 is taken by pid \d+ \(sshd"),
         ("", {"model_path": "/not/there"}, "gpu1: The model folder /not/there does not exist there"),

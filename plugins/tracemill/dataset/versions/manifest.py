@@ -139,6 +139,7 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def training(self, folder: str, splits: Mapping[str, int], drafter: str = "eagle3") -> Training:
         """For the commands that train on a copy of this version's rows, with these `splits`, in `folder`."""
+        flags = next((session.server.flags for session in reversed(self.servers) if session.server.flags), {})
         return Training(
             model=self.model["path"],
             commit=self.model["commit"],
@@ -146,6 +147,8 @@ class Manifest(msgspec.Struct, frozen=True):
             trust_remote_code=self.model["trust_remote_code"],
             tensors=self.model.get("tensors"),
             layers=self.model.get("layers"),
+            tp_size=flags.get("tp_size", 1),
+            pp_size=flags.get("pp_size", 1),
             folder=folder,
             splits=splits,
             longest_row=self.statistics.longest_row,

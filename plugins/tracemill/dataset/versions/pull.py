@@ -35,6 +35,7 @@ class Pulled:
     script: str  # the commands that train on it
     removed: Sequence[str] = ()  # the ids of the earlier version's rows that are gone, or that these replace
     server: Sequence[str] = ()  # the command of a server that has to be up while the script runs
+    server_gpus: int = 0  # how many that server takes
 
 
 def pull(
@@ -72,7 +73,9 @@ def pull(
         return Pulled(rows, "", removed)
     training = version.manifest.training(str(target.absolute()), splits, drafter)
     training = replace(training, model=on_this_host(training.model))
-    return Pulled(rows, EXPORTS[export].script(training), removed, EXPORTS[export].server(training))
+    server = EXPORTS[export].server(training)
+    gpus = training.tp_size * training.pp_size if server else 0
+    return Pulled(rows, EXPORTS[export].script(training), removed, server, server_gpus=gpus)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ def ask(
         package = "sglang-router" if question == "router" else "SGLang"
         tail = "\n".join(result.stderr.splitlines()[-5:])
         raise FatalError(
-            f"{interpreter.python} cannot import {package}:\n{tail}\n"
+            f"{interpreter.python} cannot import {package}, or it fails at once:\n{tail}\n"
             f"Install {package} there, or point server.launch.python at an environment that has it."
         ) from None
     if printed["lasting"]:

@@ -99,16 +99,19 @@ def resolve(*argv: str) -> dict[str, Any]:
     answer = _parsed(parser, argv)
     if "error" in answer:
         return answer
+    given = parser.parse_args(argv)
     try:
-        return answer | _resolved(parser.parse_args(argv))
-    except _REFUSALS as refusal:
-        return answer | {"refusal": str(refusal) or repr(refusal), "lasting": not isinstance(refusal, RuntimeError)}
+        try:
+            args, in_force = _resolved(given)
+        except _REFUSALS as refusal:
+            return answer | {"refusal": str(refusal) or repr(refusal), "lasting": not isinstance(refusal, RuntimeError)}
+        return answer | _figures(given, args, in_force)
     except Exception as error:
         return answer | {"unresolved": f"{type(error).__name__}: {error}", "lasting": False}
 
 
-def _resolved(given: argparse.Namespace) -> dict[str, Any]:
-    from sglang.srt.configs.model_config import ModelConfig
+def _resolved(given: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
+    """Does what a server does before it loads any weights. Returns SGLang's arguments, and their plain values."""
     from sglang.srt.server_args import ServerArgs
 
     if given.nnodes > 1:
@@ -118,9 +121,14 @@ def _resolved(given: argparse.Namespace) -> dict[str, Any]:
         args.resolve_once()
     args.check_server_args()
     values = args.resolved_dict() if hasattr(args, "resolved_dict") else vars(args)
-    in_force: dict[str, Any] = {name: value for name, value in values.items() if isinstance(value, (str, int, float))}
-    if in_force["disaggregation_mode"] != "null" and "mooncake" in in_force["disaggregation_transfer_backend"]:
+    if values["disaggregation_mode"] != "null" and "mooncake" in values["disaggregation_transfer_backend"]:
         _import_transfer_engine()
+    return args, {name: value for name, value in values.items() if isinstance(value, (str, int, float))}
+
+
+def _figures(given: argparse.Namespace, args: Any, in_force: dict[str, Any]) -> dict[str, Any]:
+    from sglang.srt.configs.model_config import ModelConfig
+
     config = ModelConfig.from_server_args(args)
     return {
         "in_force": in_force,
