@@ -94,6 +94,8 @@ _REWRITES = [
 ]
 # A number with its thousands set apart, as in 1,250 and 1 250.
 _GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}([, ])\d{3}(?:\1\d{3})*(?!\d|,\d)")
+# The same where a comma begins the decimals, as in 1.234,5 and 1 234,5; or with several points, as in 1.250.000.
+_GROUPED_ABROAD = re.compile(r"-?[1-9]\d{0,2}(?:([. ])\d{3}(?:\1\d{3})*,\d+|(?:\.\d{3}){2,})")
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 # A unit at the end of an answer is in \text{}, in brackets, or plain.
 _TEXT = r"\\text\{(?:\^\{-?\d\}|[^{}\d])*+\}"
@@ -222,6 +224,9 @@ def _readings(value: str) -> tuple[str, ...]:
     items = value.split(",")
     may_be_a_list = len(set(items)) == len(items) and not re.search(r",0\d", value)
     as_list = (", ".join(items),) if may_be_a_list else ()
+    if grouped := _GROUPED_ABROAD.fullmatch(value):
+        number = re.sub("[. ]", "", value).replace(",", ".")
+        return (number, *as_list) if grouped[1] == "." and value.count(".") == 1 else (number,)
     if _DECIMAL_COMMA.fullmatch(value) and _ungrouped(value) == value:
         return value.replace(",", "."), *as_list
     if re.fullmatch(r"\d+(?: ?: ?\d+){2,}", value):  # which would be read as one division after another
