@@ -11,7 +11,7 @@ import pytest
 from tracemill.errors import FatalError
 
 
-def workbook(formats=None, **sheets):
+def workbook(formats=None, merged=(), **sheets):
     book = openpyxl.Workbook()
     book.remove(book.active)
     for title, rows in sheets.items():
@@ -20,6 +20,8 @@ def workbook(formats=None, **sheets):
             sheet.append(row)
     for cell, number_format in (formats or {}).items():
         sheet[cell].number_format = number_format
+    for cells in merged:
+        sheet.merge_cells(cells)
     book.save(data := io.BytesIO())
     return data.getvalue()
 
@@ -41,6 +43,35 @@ def test_a_workbooks_cells_are_read_as_they_were_typed(select_file):
     assert [prompt.reference for prompt in found.prompts] == ["72", "6%", "007", "0.3", "true", "2024-01-31", "2:15"]
     assert found.texts[0] == "Line 0\nmore"
     assert [(row["position"], row["reason"]) for row in found.rejected] == [(11, "its cell C11 holds the error #N/A")]
+
+
+def test_an_infinite_reference_is_not_taken_for_a_missing_one(rows):
+    (prompt,) = rows({"question": "Q", "answer": float("inf")}, reference_column="answer").prompts
+    assert prompt.reference == "inf"
+
+
+def test_a_merged_cell_counts_in_each_of_its_rows(select_file):
+    rows = [
+        ["passage", "question", "answer"],
+        [],
+        ["Crabs walk sideways.", "Who walks?", "crabs"],
+        [None, "Which animals?"],
+        [],
+        ["Part two"],
+        [None, "No passage?", "yes"],
+        ["Moths fly.", "Who flies?", "#N/A"],
+        [None, "Do moths fly?", "yes"],
+    ]
+    content = workbook(merged=["A1:A2", "B1:B2", "A3:A5", "C3:C4", "A6:C6", "A8:A9"], Data=[*rows, [None, "Last?"]])
+    found = select_file("set.xlsx", content, reference_column="answer")
+    assert [(text, prompt.reference) for text, prompt in zip(found.texts, found.prompts, strict=True)] == [
+        ("Crabs walk sideways.\n\nWho walks?", "crabs"),
+        ("Crabs walk sideways.\n\nWhich animals?", "crabs"),
+        ("No passage?", "yes"),
+        ("Last?", None),
+    ]
+    assert [row["position"] for row in found.rejected] == [6, 8, 9] and found.counts[0].duplicate == 0
+    assert "A6:C6 is merged across columns" in found.rejected[0]["reason"]
 
 
 def test_one_of_several_sheets_with_prompts_has_to_be_named(select_file):

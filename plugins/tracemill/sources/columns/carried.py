@@ -1,5 +1,6 @@
 """The columns that travel with a prompt without being part of it: its metadata and its reference."""
 
+import math
 from typing import Any, NamedTuple
 
 import msgspec
@@ -46,6 +47,8 @@ def _as_text(reference: Any) -> str | None:
         return reference.encode().decode().strip()  # encoding raises on half a character
     if isinstance(reference, list):
         return _JSON.encode(reference).decode() + LIST_END
+    if reference in (math.inf, -math.inf):  # which JSON would write as null
+        return str(reference)
     # pandas makes floats of whole numbers, in a column that has a gap.
     whole = isinstance(reference, float) and reference.is_integer() and abs(reference) < 2**53
     return _JSON.encode(int(reference) if whole else reference).decode().strip('"')

@@ -4,18 +4,29 @@ import datetime
 import warnings
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 from typing import Any, BinaryIO
 from xml.etree.ElementTree import ParseError
+from xml.parsers import expat
 
 from tracemill.errors import suggestion
 from tracemill.sources.formats.delimited import HEADER_WITHIN, Record, no_header, table_rows
 from tracemill.sources.rows import IsHeader, Row, Unreadable, column_name
 
 _MOST_UNPACKED_BYTES = 1 << 30
-_DAMAGE = (zipfile.BadZipFile, zlib.error, ParseError, LookupError, ValueError, EOFError, RuntimeError)
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    ParseError,
+    expat.ExpatError,
+    LookupError,
+    ValueError,
+    EOFError,
+    RuntimeError,
+)
 
 
 def workbook_rows(stream: BinaryIO, sheet: str | None, is_header: IsHeader) -> Iterator[Row]:
@@ -25,7 +36,7 @@ def workbook_rows(stream: BinaryIO, sheet: str | None, is_header: IsHeader) -> I
             if (header := _header(chosen, is_header)) is None:
                 raise no_header(max((cells for _, cells in _top(chosen)), key=len, default=[]))
             number, names = header
-            yield from table_rows(names, islice(_records(chosen), number, None), open_ended=True)
+            yield from table_rows(names, _below_header(chosen, number, names), open_ended=True)
     except _DAMAGE as error:
         raise Unreadable(f"it is damaged or cut short ({error}). Save it again") from None
 
@@ -69,6 +80,55 @@ def _header(sheet: Any, is_header: IsHeader) -> tuple[int, list[str]] | None:
 def _top(sheet: Any) -> list[tuple[int, list[str]]]:
     rows = islice(_records(sheet), HEADER_WITHIN)
     return [(number, list(map(column_name, cells))) for number, cells in rows if isinstance(cells, list)]
+
+
+def _below_header(sheet: Any, header_row: int, names: list[str]) -> Iterator[Record]:
+    """A merged cell counts in each of its rows, though the file has its value only in the first."""
+    merges_by_row = defaultdict[int, list[Any]](list)
+    for merge in _merges(sheet):
+        merges_by_row[merge.min_row].append(merge)
+    spanning: list[tuple[Any, str | None]] = []  # each merge that is open, with its text; None if that is unreadable
+    for number, cells in islice(_records(sheet), header_row, None):
+        spanning = [(merge, text) for merge, text in spanning if number <= merge.max_row]
+        for merge in merges_by_row.get(number, ()):
+            text = None if isinstance(cells, str) else "".join(cells[merge.min_col - 1 : merge.min_col])
+            spanning.append((merge, text))
+        # A row with nothing of its own is only the lower part of the row above.
+        if isinstance(cells, list) and any(cells):
+            yield number, _filled(cells, spanning, names)
+        else:
+            yield number, cells
+
+
+def _filled(cells: list[str], spanning: list[tuple[Any, str | None]], names: list[str]) -> list[str] | str:
+    """A row's cells with the merged ones filled in, or else what is wrong with it."""
+    cells = cells + [""] * (len(names) - len(cells))
+    for merge, text in spanning:
+        columns = [at for at, name in enumerate(names) if name and merge.min_col <= at + 1 <= merge.max_col]
+        if columns and text is None:
+            return f"its merged cell {merge.coord} begins in a row that holds an error"
+        if len(columns) > 1 and text:
+            return f"its cell {merge.coord} is merged across columns, as a heading is. If it is none, unmerge it"
+        for at in columns:
+            cells[at] = text or ""
+    return cells
+
+
+def _merges(sheet: Any) -> list[Any]:
+    """They stand after the rows, and openpyxl gives them only for a sheet that it holds whole in memory."""
+    from openpyxl.worksheet.cell_range import CellRange
+
+    found = []
+
+    def note(tag: str, attributes: dict[str, str]) -> None:
+        if tag.endswith("mergeCell"):
+            found.append(CellRange(attributes["ref"]))
+
+    parser = expat.ParserCreate()
+    parser.StartElementHandler = note
+    with sheet._get_source() as source:
+        parser.ParseFile(source)
+    return found
 
 
 def _records(sheet: Any) -> Iterator[Record]:
