@@ -24,6 +24,23 @@ def prepared(tmp_path, folder, **model):
     return prepare(Project(tmp_path, folder).set(model=model).recipe, dry=True)
 
 
+@pytest.mark.parametrize(
+    "endless",
+    [
+        "{% set all = range(99999) %}{% for i in all %}{% for j in all %}{% endfor %}{% endfor %}",
+        "{% macro m(k) %}{% if k %}{{ m(k - 1) }}{{ m(k - 1) }}{% endif %}{% endmacro %}{{ m(50) }}",
+    ],
+)
+def test_a_chat_template_that_never_ends_stops_the_run(project, monkeypatch, endless):
+    monkeypatch.setattr("tracemill.model.template._SECONDS", 0.5)  # of the processor's time, not the clock's
+    only_for_one_row = "{% if messages[0].content == 'Loop' %}" + endless + "{% endif %}"
+    project.prompts([{"messages": [{"role": "user", "content": "Loop"}]}]).set(model={"chat_template": "own.jinja"})
+    for start in (endless, only_for_one_row):
+        (project.folder / "own.jinja").write_text(start + real_template("qwen3"))
+        with pytest.raises(UsageError, match=r"takes over 0\.5 s for one prompt.*model\.chat_template"):
+            project.planned()
+
+
 def test_markers_a_wrapper_and_a_switch_that_are_in_no_table(project_for, tmp_path):
     reply = "{% if m.reasoning_content %}<|mull|>{{ m.reasoning_content }}<|settle|>{% endif %}"
     reply += "{{ '<|say|>' if m.role == 'assistant' }}"

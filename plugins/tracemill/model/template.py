@@ -9,12 +9,17 @@ from typing import Any
 import jinja2
 from jinja2 import nodes
 
+from tracemill.errors import UsageError
+from tracemill.model.time_limit import OutOfTime, compile_limited, time_limit
+
 Shaped = Sequence[dict[str, Any]]  # messages, as templates take them
 Arguments = Mapping[str, Any]
 
 # Stands for a user's text in trial renderings. No template holds it, or changes it.
 QUESTION = "zq0question"
 _AS_IDS = {"add_generation_prompt": True, "tokenize": True, "return_dict": False}
+_SECONDS = 5  # for one rendering
+_MESSAGES_A_SECOND = 50  # some templates look at all the messages for each one
 
 
 class Unrenderable(Exception):
@@ -79,12 +84,30 @@ class Template:
         return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
 
     def _apply(self, messages: Sequence[Any], tools: Sequence[Any], arguments: Arguments, **options: Any) -> Any:
+        seconds = _SECONDS + len(messages) // _MESSAGES_A_SECOND
         try:
-            return self._tokenizer.apply_chat_template(
-                list(messages), tools=list(tools) or None, chat_template=self._jinja, **arguments, **options
-            )
+            _limit_in_transformers(self._jinja)
+            with time_limit(seconds):
+                return self._tokenizer.apply_chat_template(
+                    list(messages), tools=list(tools) or None, chat_template=self._jinja, **arguments, **options
+                )
+        except OutOfTime:
+            raise UsageError(
+                f"The chat template takes over {seconds} s for one prompt. See that each of its loops, and each macro "
+                "that calls itself, comes to an end, and name the mended template in model.chat_template."
+            ) from None
         except Exception as error:  # templates raise what they like
             raise Unrenderable(f"the chat template refused it: {error}") from None
+
+
+def _limit_in_transformers(source: str) -> None:
+    """transformers takes a template only as text, and caches what it compiles. So we change the template there."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    cached = _compile_jinja_template(source)
+    if not hasattr(cached, "is_limited"):
+        limited = compile_limited(cached.environment, cached.environment.parse(source))
+        vars(cached).update(vars(limited), is_limited=True)
 
 
 def _fixed_clock(day: str) -> str:

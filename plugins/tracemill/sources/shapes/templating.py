@@ -1,7 +1,6 @@
 """A source's `template`: Jinja over a row's columns, in a sandbox."""
 
 import re
-import time
 from collections.abc import Callable, Iterable, Sequence, Sized
 from functools import wraps
 from typing import Any
@@ -15,6 +14,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from tracemill.errors import UsageError
+from tracemill.model.time_limit import OutOfTime, compile_limited, time_limit
 from tracemill.sources.cells import Cells, prints_as_data, top_column
 from tracemill.sources.rows import MAX_ROW_CHARS, ROW_SECONDS, BadRow, BadRule, column_name
 from tracemill.sources.shapes.companions import OPTION_LISTS, lettered
@@ -49,9 +49,15 @@ class RowTemplate:
         known = {name: cells.take(key) for name in self._variables if (key := column_name(name)) in cells.values}
         try:
             variables = {"cell": lambda path: cells.take(column_name(path))} | known
-            return self._jinja.render(self._template, variables)
+            with time_limit(ROW_SECONDS):
+                return self._jinja.render(self._template, variables)
         except (BadRow, BadRule):
             raise
+        except OutOfTime:
+            raise BadRule(
+                f"the `template` takes over {ROW_SECONDS} s on this row. Shorten its loops, and see that each loop "
+                "and each macro that calls itself comes to an end"
+            ) from None
         except Exception as error:  # a template can do arithmetic on any value
             columns = ", ".join(name[:30] for name in list(cells.values)[:12])
             raise BadRow(f"the template failed: {error}; the row has ({columns})") from None
@@ -91,10 +97,10 @@ class _Sandbox(SandboxedEnvironment):
         self._begin(null=None)
         for name in (*_FILLING, *_CONVERTING):
             self.filters[name] = self._checking(self.filters[name], all_arguments=name in _FILLING)
-        self.filters |= {"join": self._join, "_operand": self._as_text, "_tick": self._tick}
+        self.filters |= {"join": self._join, "_operand": self._as_text}
 
     def load(self, source: str) -> jinja2.Template:
-        return self.from_string(_Hooks().visit(self.parse(source)).set_environment(self))
+        return compile_limited(self, _Hooks().visit(self.parse(source)))
 
     def render(self, template: jinja2.Template, variables: dict[str, Any]) -> str:
         self._begin(null=None)
@@ -110,18 +116,8 @@ class _Sandbox(SandboxedEnvironment):
         self._null = null
         self._met_null = False
         self._chars = 0
-        self._deadline = time.thread_time() + ROW_SECONDS  # a busy machine refuses no more than an idle one
-
-    @jinja2.pass_context  # so that it is not evaluated just once, when the template is compiled
-    def _tick(self, *_: Any) -> None:
-        if time.thread_time() > self._deadline:
-            raise BadRule(
-                f"the `template` takes over {ROW_SECONDS} s on this row. Shorten its loops, and see that each loop "
-                "and each macro that calls itself comes to an end"
-            )
 
     def call(self, context: Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        self._tick()
         if getattr(function, "__name__", None) in ("format", "format_map"):
             arguments = tuple(map(self._as_text, arguments))
             keywords = {name: v if name in _JINJAS_OWN else self._as_text(v) for name, v in keywords.items()}
@@ -175,20 +171,15 @@ class _Sandbox(SandboxedEnvironment):
 
 
 class _Hooks(NodeTransformer):
-    """Jinja's sandbox has no hook for a loop's turn, or for `~`."""
-
-    def visit_For(self, node: nodes.For) -> nodes.Node:
-        self.generic_visit(node)
-        node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "_tick"), lineno=node.lineno))
-        return node
+    """Jinja's sandbox has no hook for `~`."""
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
-        node.nodes = [_filtered(self.visit(operand), "_operand") for operand in node.nodes]
+        node.nodes = [_as_operand(self.visit(operand)) for operand in node.nodes]
         return node
 
 
-def _filtered(node: nodes.Expr, name: str) -> nodes.Expr:
-    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+def _as_operand(node: nodes.Expr) -> nodes.Expr:
+    return nodes.Filter(node, "_operand", [], [], None, None, lineno=node.lineno)
 
 
 def _is_huge(operator: str, left: Any, right: Any) -> bool:
