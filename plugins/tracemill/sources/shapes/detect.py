@@ -21,10 +21,10 @@ from tracemill.sources.shapes.request_fields import refuse_other_calls, refuse_r
 from tracemill.sources.shapes.sglang_log import is_log_line, read_log_line
 from tracemill.sources.shapes.templating import RowTemplate
 from tracemill.sources.shapes.tools import read_tools
-from tracemill.sources.shapes.transcripts import form_of, read_transcript
+from tracemill.sources.shapes.transcripts import form_of, read_transcript, turns_to_complete
 
 ROW_IDS = ("id", "custom_id", "uuid", "prompt_id", "instance_id")
-_ID_COLUMNS = (*ROW_IDS, "question_id", "task_id", "uid", "recordid", "rid")
+_ID_COLUMNS = (*ROW_IDS, "question_id", "task_id", "uid", "recordid", "requestid", "rid")
 _CONVERSATIONS = {
     **dict.fromkeys(("messages", "contents"), "messages"),
     **dict.fromkeys(("conversations", "conversation"), "sharegpt"),
@@ -79,6 +79,9 @@ def _request(cells: Cells, hints: _Hints) -> Found | None:
     shape = "openai-batch" if holder == "body" else "request"
     if name in _CONVERSATIONS and not (name == "contents" and isinstance(filled[name], str)):
         return Found(shape, read_messages(cells.take(path), path), holder=holder)
+    if name in ("prompt", "inputtext") and isinstance(filled[name], str) and (turns := turns_to_complete(filled[name])):
+        cells.take(path)
+        return Found(shape, turns, holder=holder)
     found = _question(cells, _Hints(path, named=False, alone=True))
     if found and found.question is not None and name == "prompt":
         refuse_raw_completion(cells)

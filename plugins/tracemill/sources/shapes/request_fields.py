@@ -23,7 +23,7 @@ SAMPLING = frozenset(
 _GROUPS = (
     *("generationconfig", "inferenceconfig", "textgenerationconfig", "additionalmodelrequestfields", "toolconfig"),
     *("modelparameters", "optionalparams", "extrabody", "samplingparams", "chattemplatekwargs", "thinkingconfig"),
-    *("functioncallingconfig", "outputconfig"),
+    *("functioncallingconfig", "outputconfig", "reasoningconfig"),
 )
 _GROUPS_OF_A_REQUEST = ("config", "options", "parameters", "text", "reasoning", "thinking")
 # No data set has a column of these names unless its rows are, or were made by, calls.
@@ -34,13 +34,13 @@ OF_A_CALL = frozenset(
     )
 )
 _SWITCHES = ("enablethinking", "thinking", "think", "enablereasoning", "reasoning")
-_EFFORTS = ("reasoningeffort", "effort", "thinkinglevel")
+_EFFORTS = ("reasoningeffort", "effort", "thinkinglevel", "maxreasoningeffort", "reasoningconfig")
 _OTHER_CALLS = re.compile(
     r"(?:/|^a?)(embed(?:dings?|content|_content)?|moderations?|rerank|score|classify|tokenize|ocr|"
     r"images/\w+|audio/\w+|videos|image_generation|transcription|speech)/?$",
     re.I,
 )
-_RAW_COMPLETION = re.compile(r"(?<!chat)/completions/?$")
+_RAW_COMPLETION = re.compile(r"(?<!chat)/completions/?$|^a?text_completion$")
 
 
 class Field(NamedTuple):
@@ -94,6 +94,9 @@ _REFUSALS = {
     **dict.fromkeys(
         ("modalities", "responsemodalities"), _Refusal("asks for more than text", _names_media, only_in_requests=True)
     ),
+    **dict.fromkeys(
+        ("embeddingtypes", "embeddingconfig"), _Refusal("makes it a call for embeddings", only_in_requests=True)
+    ),
     "suffix": _Refusal("asks for text to be filled in before it", only_in_requests=True),
 }
 _TOOL_CHOICES = {("toolchoice", ""), ("functioncall", ""), ("mode", "functioncallingconfig")}
@@ -141,8 +144,9 @@ def refuse_other_calls(cells: Cells) -> None:
 
 
 def refuse_raw_completion(cells: Cells) -> None:
-    if isinstance(url := cells.values.get("url"), str) and _RAW_COMPLETION.search(url):
-        raise refusal("url", "makes its prompt a text to be continued, and no turn of a user")
+    for name in ("url", "call_type"):
+        if isinstance(target := cells.values.get(name), str) and _RAW_COMPLETION.search(target):
+            raise refusal(name, "makes its prompt a text to be continued, and no turn of a user")
 
 
 def refuse_what_is_not_honoured(fields: list[Field], cells: Cells, is_request: bool, has_tools: bool) -> list[str]:
@@ -171,7 +175,7 @@ def argument_in(field: Field, value: Any) -> Argument | None:
         return Argument(path, value, thinks=value)
     if name == "enablethinking" and word in ("true", "false"):  # a CSV has only text
         return Argument(path, value, thinks=word == "true")
-    if (name, group) == ("type", "thinking") and word in ("enabled", "disabled"):
+    if name == "type" and group in ("thinking", "reasoningconfig") and word in ("enabled", "disabled"):
         return Argument(path, value, thinks=word == "enabled")
     if name == "thinkingbudget" and group == "thinkingconfig" and isinstance(value, int | float) and value >= 0:
         return Argument(path, value, thinks=value > 0)

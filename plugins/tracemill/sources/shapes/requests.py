@@ -16,7 +16,7 @@ from tracemill.sources.shapes.request_fields import OF_A_CALL, SAMPLING, SYSTEMS
 from tracemill.sources.shapes.tools import read_tools
 
 # Where batch files and logs keep the request. The second kind counts only in a row with no prompt of its own.
-REQUESTS = ("body", "responses_create_params", "modelinput", "model_input")
+REQUESTS = ("body", "responses_create_params", "modelinput", "model_input", "proxy_server_request")
 MAYBE_REQUESTS = ("params", "request", "request_body", "requestbody", "payload", "kwargs")
 BEDROCK_LOG = "input.inputbodyjson"
 _HOLDERS = {*REQUESTS, *MAYBE_REQUESTS, BEDROCK_LOG}
@@ -25,6 +25,8 @@ _BESIDE_ANY_PROMPT = {*SYSTEMS, *TOOLS}
 _MODELS = {"model", "modelid"}
 _LIKELY_OF_A_REQUEST = {*_MODELS, *OF_A_CALL, *SAMPLING, "customid", "instructions"}
 _CALL_AS_TEXT = re.compile(r"""["'](?:messages|contents|model)["']\s*:""")
+_NO_CHAT_MODEL = re.compile(r"embed|\b(?:cohere|amazon)\.(?:rerank|titan-image|nova-canvas)|\bstability\.", re.I)
+_CUT_BY_LITELLM = re.compile(r"\Aredacted-by-litellm\Z|\.\.\. \(litellm_truncated skipped \d+ chars")
 _PREFILL = (
     "it ends in a prefill, a turn of the assistant that is to be continued, and the model writes each reply whole. "
     "If that turn is the reply, or can be dropped, set `turns: all`"
@@ -57,8 +59,9 @@ def with_fields(found: Found, cells: Cells, *, is_strict: bool, rewrites_turns: 
         raise BadRow(_PREFILL)
     if is_strict and "calltype" in names:
         request_fields.refuse_other_calls(cells)
-    if is_strict and "model" in names:
-        _refuse_embeddings(found, cells)
+        request_fields.refuse_raw_completion(cells)
+    if is_strict and ("model" in names or holder == BEDROCK_LOG):
+        _refuse_other_models(found, cells)
     is_sure = found.call.is_request or holder in _HOLDERS or not names.isdisjoint(_SURELY_OF_A_REQUEST)
     is_request = is_sure or _seems_a_request(found, cells, names)
     is_call = is_request or not names.isdisjoint(OF_A_CALL)
@@ -76,11 +79,20 @@ def with_fields(found: Found, cells: Cells, *, is_strict: bool, rewrites_turns: 
     if is_request:
         found = _with_documents(found, cells, fields)
         _refuse_attached_media(cells, fields)
+        _refuse_cut_text(found)
     unused = [field for field in fields if field.path not in cells.used and not is_empty(cells.values[field.path])]
     arguments = tuple(filter(None, (request_fields.argument_in(each, cells.values[each.path]) for each in unused)))
     sampling = tuple(field.path for field in unused if field.name in SAMPLING)
     flags = [field.path for field in unused if "." in field.path and isinstance(cells.values[field.path], int | float)]
-    settings = (*harmless, *sampling, *flags, *(argument.path for argument in arguments if argument.name is None))
+    # Beside a call, LiteLLM logs dozens of fields on what became of it.
+    notes = [path for path in cells.values if "." not in path] if "call_type" in cells.values else []
+    settings = (
+        *harmless,
+        *sampling,
+        *flags,
+        *notes,
+        *(argument.path for argument in arguments if argument.name is None),
+    )
     call = replace(found.call, is_request=is_request, arguments=arguments, sampling=sampling, settings=settings)
     return replace(found, call=call)
 
@@ -99,12 +111,18 @@ def _seems_a_request(found: Found, cells: Cells, names: frozenset[str]) -> bool:
     return names != {"instructions"} and not taken.isdisjoint(("messages", "contents", "input"))
 
 
-def _refuse_embeddings(found: Found, cells: Cells) -> None:
+def _refuse_other_models(found: Found, cells: Cells) -> None:
     prefix = f"{found.holder}." if found.holder else ""
-    model = cells.values.get(f"{prefix}model")
+    path = "modelid" if found.holder == BEDROCK_LOG else f"{prefix}model"
+    model = cells.values.get(path)
     is_call = found.holder or ("input" in cells.used and found.shape != "template")
-    if is_call and isinstance(model, str) and "embed" in model.lower():
-        raise request_fields.refusal(f"{prefix}model", "makes it a call for embeddings, which asks for no reply")
+    if is_call and isinstance(model, str) and _NO_CHAT_MODEL.search(model):
+        raise request_fields.refusal(path, "makes it a call for embeddings or the like, which asks for no reply")
+
+
+def _refuse_cut_text(found: Found) -> None:
+    if any("litellm" in message.content and _CUT_BY_LITELLM.search(message.content) for message in found.messages):
+        raise BadRow("LiteLLM has redacted its text in the log, or has cut the middle out of it")
 
 
 def _first(fields: list[Field], cells: Cells, names: tuple[str, ...]) -> str | None:

@@ -74,6 +74,8 @@ def _functions(tool: Any) -> list[Any]:
     """What one entry of `tools` declares: usually one function, in Gemini's form several, and for a cache mark none."""
     if not isinstance(tool, dict) or not tool:
         return [tool]
+    if tool.get("defer_loading") is True:  # the provider shows it only once a search has found it
+        return []
     if "name" in tool or "function" in tool:
         return [tool.get("function", tool)]
     functions: list[Any] = []

@@ -42,6 +42,14 @@ _FORMS = (
 )
 _QUIZ = Form(re.compile(r"(?:^|(?<=\n))(?:### ?)?(Question|Answer|Q|A):"), certain=False)
 _ALPACA = Form(re.compile(r"### ?(Instruction|Response):"), certain=False)
+_COMPLETION = Form(re.compile(r"(?:^|(?<=\n))(Human|User|Assistant|Bot):"))
+
+
+def turns_to_complete(text: str) -> list[Message] | None:
+    """The turns in a request's prompt that ends with the assistant's header, as Titan and Claude 2 take them."""
+    if text.rstrip().endswith(("\nAssistant:", "\nBot:")) and _has_exchange(_COMPLETION, text):
+        return read_transcript(text, _COMPLETION)
+    return None
 
 
 def form_of(text: str, anywhere: bool) -> Form | None:
