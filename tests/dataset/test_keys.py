@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from tests.support.project import Project
-from tracemill.dataset.records import Asked, FollowUp, Script
+from tracemill.dataset.records import Asked, FollowUp, Prompt, Script
 from tracemill.dataset.runs.results import Mendable
 from tracemill.dataset.state import DATASET
 from tracemill.model.messages import Message, ToolCall
@@ -39,7 +39,7 @@ def key_of(folder, case):
     model = msgspec.structs.replace(run.settings.model, parts=run.settings.model.parts | {"tokenizer": ""})
     run.settings = msgspec.structs.replace(run.settings, model=model)
     turn = len(script.follow_ups)
-    asked = Asked(SimpleNamespace(script=script), case.get("sample", 0), turn)
+    asked = Asked(Prompt("", "set", "", script), case.get("sample", 0), turn)
     parent = SimpleNamespace(id=PARENT) if turn else None
     return run.rules(Mendable())["set"].keys(asked, parent, case.get("resample", 0))[0]
 

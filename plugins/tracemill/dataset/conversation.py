@@ -60,19 +60,19 @@ class Rules:
         self.outgrown = frozenset(mendable.outgrown)
         self.unparsed = frozenset(mendable.unparsed)
         self._grade = source.grade
-        model = settings.model.of(source.label)
-        self._settings_key = settings_key(model, model.template_kwargs, self.sampling.seed, settings.epoch)
-        self._earlier_settings_keys = [
-            settings_key(model, kwargs, self.sampling.seed, settings.epoch)
-            for kwargs in settings.earlier_kwargs_of(source.label)
-        ]
+        self._settings_keys = {name: self._keys_in(name, settings) for name in settings.modes_of(source.label)}
+
+    def _keys_in(self, mode: str, settings: Settings) -> list[str]:
+        model = settings.model.of(mode)
+        all_kwargs = (model.template_kwargs, *settings.earlier_kwargs_of(mode))
+        return [settings_key(model, kwargs, self.sampling.seed, settings.epoch) for kwargs in all_kwargs]
 
     def keys(self, asked: Asked, parent: Generation | None, resample: int) -> list[str]:
         """A request's key, and then those that it had under the data set's earlier template arguments."""
         parent_id = parent.id if parent else None
         return [
             generation_key(settings, asked.prompt.script, asked.turn, parent_id, asked.sample, resample)
-            for settings in (self._settings_key, *self._earlier_settings_keys)
+            for settings in self._settings_keys[asked.prompt.mode]
         ]
 
     def first_key(self, prompt: Prompt) -> str:

@@ -29,6 +29,8 @@ def conversation_id(script: Script) -> str:
         parts["follow_ups"] = list(map(_follow_up, script.follow_ups))
     if script.tools:
         parts["tools"] = script.tools
+    if script.arguments:
+        parts["arguments"] = script.arguments
     return digest(parts)
 
 

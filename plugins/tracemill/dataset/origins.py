@@ -10,6 +10,7 @@ gist   a digest of what the row itself says: with its own system prompt, without
 """
 
 import hashlib
+import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
@@ -29,6 +30,7 @@ from tracemill.storage import Storage
 from tracemill.storage.tables import among, read_table, store_table, values, without
 
 _FOLDER = "work/origins"
+_FOLLOW_UPS_OR_ARGUMENTS = re.compile('"(follow_ups|arguments)":')
 _MOST_FILES = 64  # beyond which the smaller half are joined
 
 
@@ -124,9 +126,9 @@ def remove_origins(storage: Storage, conversations: Collection[str]) -> None:
 
 
 def _origins(prompts: pa.Table, links: NDArray[np.uint64]) -> pa.Table:
-    # The only mark of a script with one turn is its `exact` hash, so such a script need not be decoded.
+    # The only mark of a script with one turn and no arguments is its `exact` hash, so it need not be decoded.
     turns = [
-        turn_marks(msgspec.json.decode(script, type=Script)) if '"follow_ups":' in script else [only]
+        turn_marks(msgspec.json.decode(script, type=Script)) if _FOLLOW_UPS_OR_ARGUMENTS.search(script) else [only]
         for script, only in zip(values(prompts["script"]), values(prompts["exact"]), strict=True)
     ]
     columns = [prompts[name] for name in ("source", "source_id", "id", "row", "gist")]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tracemill.digest import digest
 from tracemill.model.messages import Ids, Message, ParsedCalls, Tools
+from tracemill.model.spec import mode_name
 from tracemill.storage.documents import FORMAT_VERSION
 
 # A reference is stored as text, without the space around it. A list of references is stored as JSON and then this
@@ -45,6 +46,7 @@ class Script(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     opening: tuple[Message, ...]
     follow_ups: tuple[FollowUp, ...] = ()
     tools: Tools = ()
+    arguments: str = ""  # JSON: the template arguments in which its row differs from its source
 
     @property
     def said(self) -> list[Message]:
@@ -61,6 +63,10 @@ class Prompt(msgspec.Struct, frozen=True, gc=False):
     script: Script
     metadata: str | None = None  # JSON
     reference: str | None = None
+
+    @property
+    def mode(self) -> str:
+        return mode_name(self.source, self.script.arguments)
 
 
 class Asked(msgspec.Struct, frozen=True, gc=False):
@@ -142,6 +148,7 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
     score: float | None = None
     low_score: bool = False
     question: int = 0  # a hash of its conversation's opening question, if there is a validation split
+    arguments: str = ""  # its script's
 
 
 def _schema(**columns: pa.DataType) -> pa.Schema:
@@ -244,6 +251,7 @@ VERDICTS = _schema(
     **_CARRIED,
     low_score=pa.bool_(),
     question=pa.uint64(),
+    arguments=_TEXT,
 )
 
 _CALL = pa.struct({"id": _TEXT, "type": _TEXT, "function": pa.struct({"name": _TEXT, "arguments": _TEXT})})

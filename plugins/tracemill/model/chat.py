@@ -16,10 +16,11 @@ from tracemill.model.controls import Controls
 from tracemill.model.history import History
 from tracemill.model.markers import HARMONY, THINK
 from tracemill.model.messages import Ids, Message, Tools
-from tracemill.model.spec import ModelSpec
+from tracemill.model.spec import Mode, ModelSpec, work_out_mode
 from tracemill.model.split import Marker, Parts, split_channels, split_thought, unwrapped
 from tracemill.model.template import Template, Unrenderable
 from tracemill.model.tokenizer import ByteTable
+from tracemill.recipe import Recipe
 
 
 class Chat:
@@ -30,24 +31,42 @@ class Chat:
         self.family = families.named(spec.family)
         self._tokenizer = tokenizer.load_tokenizer(folder, spec.trust_remote_code)
         self._lock = threading.Lock()  # encoding resets state inside the Rust tokenizer
-        self._modes: dict[str, Chat] = {}
         self._set_mode(spec)
 
-    def of(self, source: str) -> "Chat":
-        """This chat in a source's own mode, with the same tokenizer."""
-        if source not in self.spec.modes:
+    def of(self, name: str) -> "Chat":
+        """This chat in the mode of a source, or of a prompt."""
+        if name not in self.spec.modes:
             return self
-        if source not in self._modes:
-            other = copy(self)
-            other._bytes = self._bytes
-            vars(other).pop("_markers", None)
-            with self._lock:
-                other._set_mode(self.spec.of(source))
-            self._modes[source] = other
-        return self._modes[source]
+        if name not in self._modes:
+            self._modes[name] = self.under(self.spec.of(name))
+        return self._modes[name]
+
+    def under(self, spec: ModelSpec) -> "Chat":
+        """This chat with the same tokenizer, for the same model in another mode."""
+        other = copy(self)
+        other._bytes = self._bytes
+        vars(other).pop("_markers", None)
+        with self._lock:
+            other._set_mode(spec)
+        return other
+
+    def work_out_mode(self, recipe: Recipe) -> Mode:
+        """This model's mode under a recipe that differs from this chat's only in what it tells the template."""
+        (keyed,) = self.spec.defaults.values()
+        with self._lock:
+            return work_out_mode(
+                recipe,
+                family=self.family,
+                keyed=keyed,
+                template=self.template,
+                tokenizer=self._tokenizer,
+                stop_ids=self.spec.stop_ids,
+                sampling=self.spec.sampling,
+            )
 
     def _set_mode(self, spec: ModelSpec) -> None:
         self.spec = spec
+        self._modes: dict[str, Chat] = {}
         own = spec.markers or spec.silenced or ()
         markers = (*THINK, *own, *spec.wrapper, self.family.call_opener or "")
         self.controls = Controls(self._tokenizer, " ".join([spec.template or "", *markers]))

@@ -16,6 +16,7 @@ class Keyed:
     switch: str | None = None  # sent to the template, whether it needs it or not
     sampling: dict[str, Any] = field(default_factory=dict)
     stop_tokens: tuple[str, ...] = ()
+    sampling_when_off: dict[str, Any] = field(default_factory=dict)  # in place of each value in `sampling`
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ _DEEPSEEK_CALLS: dict[str, Any] = {"call_opener": "<｜tool▁calls▁begin｜>"
 _KIMI_STOPS, _DEEPSEEK_STOPS = ("<|im_end|>",), ("<｜end▁of▁sentence｜>",)
 _QWEN_STOPS = ("<|im_end|>", "<|endoftext|>")
 _GLM_KEYED = Keyed("enable_thinking", {}, ("<|user|>", "<|observation|>", "<|endoftext|>"))
+_QWEN_OFF = _sampling(0.7, 0.8, 20)
 _QWEN3, _QWEN3_VL = ("qwen3", "qwen3_moe", "qwen3_next"), ("qwen3_vl", "qwen3_vl_moe")
 
 # The first match wins, so a row comes before any that it refines.
@@ -75,7 +77,7 @@ FAMILIES = (
     Family(
         "kimi-k2.5",
         ("kimi_k25",),
-        keyed=Keyed("thinking", _sampling(1.0, 0.95), _KIMI_STOPS),
+        keyed=Keyed("thinking", _sampling(1.0, 0.95), _KIMI_STOPS, sampling_when_off=_sampling(0.6, 0.95)),
         tensors=("language_model.model.embed_tokens.weight", "language_model.lm_head.weight"),
         **_KIMI,
     ),
@@ -137,7 +139,7 @@ FAMILIES = (
     Family(
         "qwen3.5",
         ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"),
-        keyed=Keyed("enable_thinking", _sampling(1.0, 0.95, 20), _QWEN_STOPS),
+        keyed=Keyed("enable_thinking", _sampling(1.0, 0.95, 20), _QWEN_STOPS, sampling_when_off=_QWEN_OFF),
         markers=THINK,
         reasoning_parser="qwen3",
         tool_parser="qwen3_coder",
@@ -147,7 +149,7 @@ FAMILIES = (
         "qwen3",
         _QWEN3,
         ("</think>", "<|im_start|>"),
-        Keyed("enable_thinking", _sampling(0.6, 0.95, 20), _QWEN_STOPS),
+        Keyed("enable_thinking", _sampling(0.6, 0.95, 20), _QWEN_STOPS, sampling_when_off=_QWEN_OFF),
         reasoning_parser="qwen3",
         tool_parser="qwen",
         **_TAGGED,

@@ -1,6 +1,7 @@
 """Everything a run needs to know about its model, worked out once and frozen with the settings."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ NEUTRAL_SAMPLING = {
 
 
 class Mode(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The fields of a ModelSpec that a source's own sampling and template arguments change."""
+    """The fields of a ModelSpec that a source's own sampling, or a source's or a row's template arguments, change."""
 
     template_kwargs: dict[str, Any]
     markers: Pair | None
@@ -73,16 +74,19 @@ class ModelSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     switch: Switch | None = None  # that thinking depends on
     tensors: Pair | None = None  # the names of the embedding and the output head
     layers: int | None = None
-    modes: dict[str, Mode] = {}  # of the sources that have their own
+    modes: dict[str, Mode] = {}  # by the label of a source that has its own, or by a `mode_name`
     defaults: dict[str, Keyed] = {}  # its family's, by the name under which the data set pins them
     stored_dtype: str | None = None  # of the weights
     stored_quantization: str | None = None  # of the weights
     first_traits: dict[str, Any] = {}  # of the server that the data set began with, such as its dtype
     cookbook: bool = False  # its launches may start from SGLang's commands, which choose other kernels
 
-    def of(self, source: str) -> "ModelSpec":
-        mode = self.modes.get(source)
-        return msgspec.structs.replace(self, **msgspec.structs.asdict(mode), modes={}) if mode else self
+    def of(self, name: str) -> "ModelSpec":
+        """This model in the mode of a source, or of a prompt."""
+        return self.in_mode(self.modes[name]) if name in self.modes else self
+
+    def in_mode(self, mode: Mode) -> "ModelSpec":
+        return msgspec.structs.replace(self, **msgspec.structs.asdict(mode), modes={})
 
     @property
     def in_every_mode(self) -> list["ModelSpec"]:
@@ -100,6 +104,11 @@ class ModelSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         wrapper = f", the answer in {' '.join(self.wrapper).strip()}" if any(self.wrapper) else ""
         reasoning = "reasoning" if self.must_think else "reasoning, if it writes any,"
         return f"{reasoning} in {' '.join(self.markers)}{wrapper}"
+
+
+def mode_name(source: str, arguments: str) -> str:
+    """Names the mode of those rows of a source that have these template arguments of their own, which are JSON."""
+    return f"{source} with {arguments}" if arguments else source
 
 
 def describe_model(
@@ -134,22 +143,15 @@ def describe_model(
     stop_ids = _stop_ids(tokenizer, keyed, text_config, defaults)
     day = date if "strftime_now" in (template or "") else None
     jinja = _usable(Template(tokenizer, template, day), model) if template else None
-    stops = [decode(tokenizer, [id_]) for id_ in stop_ids]
-
-    def mode_under(seen: Recipe) -> Mode:
-        thinking = work_out_thinking(seen.model, family, keyed.switch, jinja, lambda t: len(encode(tokenizer, t)) == 1)
-        markers = thinking.markers if thinking.on else None
-        return Mode(
-            template_kwargs=thinking.arguments,
-            markers=markers,
-            sampling=_sampling(seen, keyed, defaults),
-            must_think=thinking.certain,
-            silenced=None if thinking.on else thinking.markers,
-            wrapper=find_wrapper(jinja, thinking.arguments, markers, stops) if jinja else ("", ""),
-            # A recipe that demands thoughts may ask for them in its own prompts.
-            switch=None if model.reasoning else thinking.switch,
-        )
-
+    mode_under = partial(
+        work_out_mode,
+        family=family,
+        keyed=keyed,
+        template=jinja,
+        tokenizer=tokenizer,
+        stop_ids=stop_ids,
+        sampling=defaults,
+    )
     usual = mode_under(recipe)
     modes = {}
     for source in recipe.sources:
@@ -189,6 +191,36 @@ def describe_model(
         stored_dtype=text_config.get("dtype") or text_config.get("torch_dtype"),
         stored_quantization=(text_config.get("quantization_config") or {}).get("quant_method"),
         **msgspec.structs.asdict(usual),
+    )
+
+
+def work_out_mode(
+    recipe: Recipe,
+    *,
+    family: Family,
+    keyed: Keyed,
+    template: Template | None,
+    tokenizer: Any,
+    stop_ids: list[int],
+    sampling: dict[str, Any],
+) -> Mode:
+    """`sampling` has the values that count where neither the recipe nor the family gives one."""
+    thinking = work_out_thinking(
+        recipe.model, family, keyed.switch, template, is_token=lambda text: len(encode(tokenizer, text)) == 1
+    )
+    markers = thinking.markers if thinking.on else None
+    silenced = None if thinking.on else thinking.markers
+    familys = keyed.sampling_when_off if silenced and keyed.sampling_when_off else keyed.sampling
+    stops = [decode(tokenizer, [id_]) for id_ in stop_ids]
+    return Mode(
+        template_kwargs=thinking.arguments,
+        markers=markers,
+        sampling=_sampling(recipe.sampling.model_dump(), familys, sampling),
+        must_think=thinking.certain,
+        silenced=silenced,
+        wrapper=find_wrapper(template, thinking.arguments, markers, stops) if template else ("", ""),
+        # A recipe that demands thoughts may ask for them in its own prompts.
+        switch=None if recipe.model.reasoning else thinking.switch,
     )
 
 
@@ -260,12 +292,11 @@ def _stop_ids(tokenizer: Any, keyed: Keyed, *configs: dict[str, Any]) -> list[in
     return sorted(ids - {None})
 
 
-def _sampling(recipe: Recipe, keyed: Keyed, defaults: dict[str, Any]) -> dict[str, Any]:
+def _sampling(*layers: dict[str, Any]) -> dict[str, Any]:
     """Every sampling value, since the server's own defaults ignore the model's generation_config.json."""
-    layers = (recipe.sampling.model_dump(), keyed.sampling, defaults, NEUTRAL_SAMPLING)
     values = {}
     for name, neutral in NEUTRAL_SAMPLING.items():
-        value = next(layer[name] for layer in layers if layer.get(name) is not None)
+        value = next(layer[name] for layer in (*layers, NEUTRAL_SAMPLING) if layer.get(name) is not None)
         values[name] = type(neutral)(value)  # 1 and 1.0 must give the same key
     return {**values, "top_k": values["top_k"] or -1}  # transformers writes "no limit" as 0
 

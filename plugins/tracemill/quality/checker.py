@@ -22,14 +22,14 @@ def read_reply(chat: Chat, trace: Trace) -> Reading:
 
 
 class BuiltInChecks:
-    """The checks as they apply to one source, since what a reply should look like depends on its source's mode."""
+    """The checks as they apply in one mode, since what a reply should look like depends on that."""
 
-    def __init__(self, settings: Settings, source: str, chat: Callable[[], Chat]) -> None:
+    def __init__(self, settings: Settings, mode: str, chat: Callable[[], Chat]) -> None:
         """`chat` is called only once a record needs checking, since loading a tokenizer takes seconds."""
         self._chat = chat
-        self._source = source
-        self.had_other_arguments = bool(settings.earlier_kwargs_of(source))
-        model = settings.model.of(source)
+        self._mode = mode
+        self.had_other_arguments = bool(settings.earlier_kwargs_of(mode))
+        model = settings.model.of(mode)
         # Replies that were made with other template arguments are held against the prompts that today's give.
         arguments = model.template_kwargs if self.had_other_arguments else []
         form = (model.markers, model.must_think, model.silenced, model.wrapper, arguments)
@@ -37,7 +37,7 @@ class BuiltInChecks:
         self.fingerprint = digest(REVISION, list(CHECKS), model.family, form, [])[:16]
 
     def chat(self) -> Chat:
-        return self._chat().of(self._source)
+        return self._chat().of(self._mode)
 
     def checked(self, trace: Trace) -> Trace:
         """The trace, with what the checks find in it."""

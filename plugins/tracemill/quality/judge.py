@@ -48,7 +48,7 @@ class Judge:
     """Works judgements out. Call `load` before any method that needs the recipe's own checks or graders."""
 
     def __init__(self, recipe: Recipe, built_in: dict[str, BuiltInChecks]) -> None:
-        self.built_in = built_in  # by source
+        self.built_in = built_in  # by mode
         self.has_own_functions = bool(recipe.validation.custom) or any(source.grade for source in recipe.sources)
         self._recipe = recipe
         self._runner = Runner()
@@ -70,9 +70,9 @@ class Judge:
         """End the runner's child. Another starts if anything is judged after this."""
         self._runner.close()
 
-    def by_built_in_checks(self, trace: Trace, source: str) -> Judgement:
+    def by_built_in_checks(self, trace: Trace, mode: str) -> Judgement:
         """For a reply that was stored under another fingerprint, whose prompt may therefore be at fault too."""
-        checks = self.built_in[source]
+        checks = self.built_in[mode]
         record = checks.checked(trace).generation
         chat = checks.chat()
         fault = prompt_fault(
@@ -97,7 +97,7 @@ class Judge:
             row = (prompt.source, prompt.source_id, asked.sample, prompt.metadata)
         checks_code = [(name, check.code) for name, check in self._checks.items()]
         grader_code = grader.code if grader else None
-        return digest(self.built_in[prompt.source].fingerprint, checks_code, grader_code, prompt.reference, row)[:16]
+        return digest(self.built_in[prompt.mode].fingerprint, checks_code, grader_code, prompt.reference, row)[:16]
 
     def by_own_functions(self, trace: Trace, asked: Asked, stop: threading.Event) -> Judgement:
         """Raises if a check or the grader gives no result, so that no such failure is remembered."""
@@ -130,7 +130,7 @@ class Judge:
 
     def _candidate(self, trace: Trace, asked: Asked) -> Candidate:
         prompt = asked.prompt
-        reading = read_reply(self.built_in[prompt.source].chat(), trace)
+        reading = read_reply(self.built_in[prompt.mode].chat(), trace)
         reply = reading.message()
         return Candidate(
             messages=[openai_message(message) for message in reading.asked],

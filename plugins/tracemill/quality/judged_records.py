@@ -33,7 +33,8 @@ class JudgedRecords:
 
     def __init__(self, storage: Storage, files: Iterable[str], judge: Judge) -> None:
         self.index = Index(storage, files)
-        self.cache = JudgementCache(storage, {checks.fingerprint for checks in judge.built_in.values()})
+        self._fingerprints = {checks.fingerprint for checks in judge.built_in.values()}
+        self.cache = JudgementCache(storage, self._fingerprints)
         self.keys_with_wrong_prompts: set[str] = set()  # whose look-ups have left out a record for that reason
         self._storage = storage
         self._judge = judge
@@ -51,16 +52,18 @@ class JudgedRecords:
 
     def lookup(self, key: str, asked: Asked) -> list[Generation]:
         """A key's records, with both of their judgements. Raises Unjudged."""
-        return [self.judged(record, asked) for record in self.checked(key, asked.prompt.source)]
+        return [self.judged(record, asked) for record in self.checked(key, asked.prompt.mode)]
 
-    def checked(self, key: str, source: str | None = None) -> list[Generation]:
-        """A key's records with the judgements of the built-in checks, by default as for each record's own source.
+    def checked(self, key: str, mode: str | None = None) -> list[Generation]:
+        """A key's records with the judgements of the built-in checks in a mode.
 
-        A record that answers a wrong prompt is left out.
+        Without a mode, a record counts as it is if any of today's modes has checked it, and is else checked in the mode
+        of its source. A record that answers a wrong prompt is left out.
         """
         records = []
         for record in self.index.lookup(key):
-            checked = self._checked(record, source or record.source)
+            is_current = mode is None and record.checked_with in self._fingerprints
+            checked = record if is_current else self._checked(record, mode or record.source)
             if checked:
                 records.append(checked)
             else:
@@ -103,12 +106,12 @@ class JudgedRecords:
             raise
         self.cache.save()
 
-    def _checked(self, record: Generation, source: str) -> Generation | None:
+    def _checked(self, record: Generation, mode: str) -> Generation | None:
         """None if the record answers a wrong prompt."""
-        checks = self._judge.built_in.get(source)
+        checks = self._judge.built_in.get(mode)
         if checks is None or record.checked_with == checks.fingerprint or not record.file:
             return record
-        judgement = self.cache.get(record, checks.fingerprint) or self._check_with_its_file(record, source)
+        judgement = self.cache.get(record, checks.fingerprint) or self._check_with_its_file(record, mode)
         if judgement.wrong_prompt:
             return None
         return replace(
@@ -120,12 +123,12 @@ class JudgedRecords:
             judged_with="",
         )
 
-    def _check_with_its_file(self, record: Generation, source: str) -> Judgement:
+    def _check_with_its_file(self, record: Generation, mode: str) -> Judgement:
         """The file's other records are checked too, since look-ups come in no order and a file is read whole."""
         traces = read_traces(self._storage, record.file)
-        judgements = {record_id: self._judge.by_built_in_checks(trace, source) for record_id, trace in traces.items()}
+        judgements = {record_id: self._judge.by_built_in_checks(trace, mode) for record_id, trace in traces.items()}
         for record_id, judgement in judgements.items():
-            self.cache.put(record_id, self._judge.built_in[source].fingerprint, judgement, place=record.file)
+            self.cache.put(record_id, self._judge.built_in[mode].fingerprint, judgement, place=record.file)
         self.cache.save()
         return judgements[record.id]
 
@@ -147,7 +150,7 @@ class JudgedRecords:
 
         def lookup(key: str, asked: Asked) -> list[Generation]:
             records = []
-            for record in self.checked(key, asked.prompt.source):
+            for record in self.checked(key, asked.prompt.mode):
                 judged = self._judged(record, asked)
                 if judged is None:
                     by_file[record.file].append(Unjudged(record, asked))

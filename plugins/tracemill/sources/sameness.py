@@ -36,7 +36,7 @@ def task_hash(script: Script, dedupe: Dedupe) -> int:
         (message.role, _compared(message.content, near=dedupe == "near" and message.role == "user"), message.tool_calls)
         for message in script.said
     ]
-    return int(digest(script if dedupe == "exact" else (said, script.tools))[:16], 16)
+    return int(digest(script if dedupe == "exact" else (said, script.tools, script.arguments))[:16], 16)
 
 
 def _compared(text: str, near: bool) -> str:

@@ -25,13 +25,14 @@ from tracemill.launch.host_refs import host_refs_of, release_servers
 from tracemill.launch.remote_model import fetch_copies
 from tracemill.launch.servers import Servers
 from tracemill.model.chat import Chat
+from tracemill.model.spec import Mode
 from tracemill.quality.checker import BuiltInChecks
 from tracemill.quality.checks import CHECKS
 from tracemill.quality.judge import Judge
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.secrets import Secrets, with_secrets
-from tracemill.storage import Storage, open_storage
+from tracemill.storage import Storage, documents, open_storage
 from tracemill.storage.hold import Hold, live_holder
 
 P = ParamSpec("P")
@@ -82,15 +83,24 @@ class Run:
         fetch_copies(self.settings.model, self.storage)
         return Chat(self.settings.model, self.hub_token)
 
+    def add_modes(self, source: str, by_arguments: dict[str, Mode]) -> None:
+        """Store with the settings the modes that a source's rows ask for, so that every later step has them."""
+
+        def added(stored: Settings | None) -> Settings:
+            return (stored or self.settings).with_modes(source, by_arguments)
+
+        self.settings = documents.update(self.storage, self.folder.key("settings.json"), Settings, added)
+        self.chat = self.chat.under(self.settings.model)
+
     def rules(self, mendable: Mendable) -> dict[str, Rules]:
         """By source."""
         return {source.label: Rules(self.settings, self.recipe, source, mendable) for source in self.recipe.sources}
 
     @cached_property
     def built_in_checks(self) -> dict[str, BuiltInChecks]:
-        """By source."""
-        labels = [source.label for source in self.recipe.sources]
-        return {label: BuiltInChecks(self.settings, label, lambda: self.chat) for label in labels}
+        """By mode."""
+        modes = [mode for source in self.recipe.sources for mode in self.settings.modes_of(source.label)]
+        return {mode: BuiltInChecks(self.settings, mode, lambda: self.chat) for mode in modes}
 
     @cached_property
     def judge(self) -> Judge:

@@ -81,7 +81,7 @@ def test_each_request_is_honoured_or_rejected_and_none_is_a_duplicate(rows):
     assert found.texts[0] == "Pier\nThe pier was built by the harbour trust.\n\nWho built the pier?"
     assert [row["reason"].split("`")[1] for row in found.rejected] == [
         *["body.response_format"] * 2,
-        *("body.chat_template_kwargs.enable_thinking", "body.previous_response_id", "url"),
+        *("body.previous_response_id", "url"),
         *["body.continue_final_message"] * 2,
     ]
     assert found.counts[0].duplicate == 0
@@ -250,6 +250,52 @@ def test_a_providers_own_tool_is_rejected(tool):
         read(batch(tools=[tool]))
 
 
+def bedrock(model, **body):
+    return {"modelId": model, "input": {"inputBodyJson": body}}
+
+
+def litellm(text, call_type="acompletion"):
+    return {"call_type": call_type, "messages": said(("user", text))}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        bedrock("amazon.titan-text-express-v1", inputText="User: cat\n\nBot: cath\n\nUser: dog\n\nBot: "),
+        bedrock("anthropic.claude-v2", prompt="\n\nHuman: cat\n\nAssistant: cath\n\nHuman: dog\n\nAssistant:"),
+        {"call_type": "acompletion", "messages": "{}", "proxy_server_request": json.dumps({"messages": SHOTS})},
+    ],
+)
+def test_the_turns_of_older_bedrock_calls_and_of_litellms_spend_log_are_read(row):
+    assert [(m.role, m.content) for m in read(row).opening] == [(m["role"], m["content"]) for m in SHOTS]
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        (bedrock("amazon.titan-embed-text-v2:0", inputText="Q"), "`modelid` .* asks for no reply"),
+        (bedrock("stability.sd3-large-v1:0", prompt="Q"), "`modelid` .* asks for no reply"),
+        ({"modelInput": {"inputText": "Q", "embeddingTypes": ["float"]}}, "call for embeddings"),
+        (litellm("Once upon", "atext_completion"), "a text to be continued"),
+        (litellm("redacted-by-litellm"), "has redacted"),
+        (litellm("A long... (litellm_truncated skipped 900 chars. More) ...text"), "cut the middle"),
+    ],
+)
+def test_a_logged_call_without_a_whole_question_is_rejected(row, reason):
+    with pytest.raises(BadRow, match=reason):
+        read(row)
+
+
+def test_litellms_notes_on_a_repeated_call_are_no_part_of_its_prompt(rows):
+    found = rows(*(litellm("Q") | {"hidden_params": {"date": f"Thursday the {day}th of May"}} for day in range(4, 9)))
+    assert (found.texts, found.counts[0].duplicate) == (["Q"], 4)
+
+
+def test_a_deferred_tool_is_not_shown():
+    tools = [TIDE, {"name": "later", "input_schema": PORT, "defer_loading": True}]
+    assert read({"params": {"messages": Q, "tools": tools}}).tools == TOOLS
+
+
 def test_a_data_sets_columns_are_not_taken_for_a_requests_fields(rows):
     labels = {"model": "m", "temperature": 30, "format": "json", "reasoning_effort": "none", "regex": "a+"}
     found = rows({"prompt": "Q", **labels}, {"messages": SHOTS[:2], **labels})
@@ -279,58 +325,24 @@ def test_check_and_the_manifest_account_for_a_requests_fields_and_tell_whose_sam
     assert (reading.account, reading.warnings) == (account, [note])
 
 
-@pytest.mark.parametrize(
-    ("family", "same", "other", "ending"),
-    [
-        ("qwen3", {"chat_template_kwargs": {"enable_thinking": True}}, {"think": False}, "</think>"),
-        ("qwen3", {"reasoning": {"effort": "low"}}, {"thinking": {"type": "disabled"}}, "</think>"),
-        ("qwen3", {}, {"generationConfig": {"thinkingConfig": {"thinkingBudget": 0}}}, "</think>"),
-        ("gpt-oss", {"reasoning_effort": "medium"}, {"reasoning_effort": "high"}, "Reasoning: high"),
-    ],
-)
-def test_a_row_in_another_mode_is_rejected_with_lines_that_take_it(project_for, family, same, other, ending):
-    project, _ = project_for(family)
-    project.prompts([batch(**same), batch(**other), "Plain"])
-    (staged,) = project.planned().staged()
-    assert (staged.read, staged.rejected) == (3, 1)
-    reason = staged.reading.warnings[0]
-    (rest, only), (mode,) = lines_in(reason, "where"), lines_in(reason, "template_kwargs")
-    project.set(sources=[{"path": "set.jsonl", **rest}, {"path": "set.jsonl", "name": "copy", **only, **mode}])
-    first, second = project.planned().staged()
-    assert [(each.rejected, sum(each.shapes.values())) for each in (first, second)] == [(0, 2), (0, 1)]
-    assert [ending in each.reading.examples["openai-batch"].text for each in (first, second)] == [False, True]
-
-
-def test_a_row_that_thinks_in_a_recipe_that_does_not_is_rejected_with_lines_that_take_it(project):
-    project.prompts([batch(enable_thinking=True), "Plain"])
-    (reason,) = project.set(model={"reasoning": False}).planned().staged()[0].reading.warnings
-    (off,), (on,) = lines_in(reason, "model.template_kwargs"), lines_in(reason, "template_kwargs")
-    model = {"reasoning": None, "template_kwargs": off["model.template_kwargs"]}
-    assert project.set(model=model, sources=[{"path": "set.jsonl", **on}]).planned().staged()[0].rejected == 0
-
-
 def test_a_template_over_a_requests_columns_is_the_whole_prompt():
     script = read({"model": "m", "instructions": "S", "input": "Q"}, template="{{ instructions }} {{ input }}")
     assert [message.content for message in script.opening] == ["S Q"]
 
 
-def test_a_switch_that_the_model_lacks_changes_no_prompt(project_for):
-    project, _ = project_for("plain")
-    project.prompts([batch(chat_template_kwargs={"enable_thinking": value}) for value in (True, False)])
-    assert project.planned().staged()[0].rejected == 0
-
-
 def test_each_request_in_sglangs_log_is_read_once(case):
     found = case(LOG.name)
-    assert outlines(found)[:4] == [
+    assert outlines(found)[:6] == [
         "system:Answer in Welsh. user:Name a moth.",
         "user:cat assistant:cath user:dog",
         "user:Tide at Oban?",
+        "user:Name a wader.",
         "user:Name a fern.",  # sent to /generate
+        "system:Be kind. user:Name a crab.",  # and to /v1/messages
     ]
-    assert outlines(found)[4] == "system:Be kind. user:Name a crab."  # and to /v1/messages
-    assert len(found.prompts) == 6 and found.prompts[2].script.tools == TOOLS and found.counts[0].duplicate == 0
-    reasons = ["to be continued", "enable_thinking", "prefill", "obj.response_format", "to be continued"]
+    assert found.staged[0].arguments == {'{"enable_thinking": false}': 1}
+    assert len(found.prompts) == 7 and found.prompts[2].script.tools == TOOLS and found.counts[0].duplicate == 0
+    reasons = ["to be continued", "prefill", "obj.response_format", "to be continued"]
     assert all(part in row["reason"] for part, row in zip(reasons, found.rejected, strict=True))
 
 
@@ -343,6 +355,13 @@ def test_a_logged_text_counts_only_if_the_template_gives_it_again(select_file):
     found = select_file("host_0.log", "\n".join(lines))
     assert found.texts == ["Name a moth.", "dog"] and len(found.prompts[1].script.opening) == 4
     assert "prefill" in found.rejected[0]["reason"]
+
+
+def test_a_logged_text_has_the_mode_that_gives_it_again(select_file):
+    line = json.loads(logged("request.finished", "Name a wader").partition("] ")[2])
+    line["obj"]["text"] += "<think>\n\n</think>\n\n"
+    (prompt,) = select_file("host_0.log", json.dumps(line)).prompts
+    assert prompt.script.arguments == '{"enable_thinking": false}'
 
 
 def test_a_text_that_the_log_has_cut_is_rejected(rows):

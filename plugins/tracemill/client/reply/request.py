@@ -29,7 +29,7 @@ class CutReply:
 class ReplyRequest:
     conversation: str
     key: str
-    chat: Chat  # in the thinking mode of the prompt's source
+    chat: Chat  # in the thinking mode of the prompt
     messages: tuple[Message, ...]
     tools: Tools
     sampling: Sampling

@@ -1,5 +1,6 @@
 """What earlier releases did not note about a data set, worked out from its runs, sessions and versions."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -38,7 +39,8 @@ def unpinned_defaults(
         has_run = not has_pins  # nothing tells which models the data set has had, so this one may be among them
     if not has_run:
         return None
-    return next(filter(None, (_EARLIER_DEFAULTS.get(family.name, family.keyed) for family in signature.families())))
+    keyed = next(filter(None, (_EARLIER_DEFAULTS.get(family.name, family.keyed) for family in signature.families())))
+    return dataclasses.replace(keyed, sampling_when_off={})  # which no family had then
 
 
 def unrecorded_sessions(storage: Storage, model: ModelSpec) -> list[Session]:

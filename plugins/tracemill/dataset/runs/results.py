@@ -50,6 +50,7 @@ class Staged(msgspec.Struct, frozen=True):
     rejected: int
     filtered: dict[str, int]
     with_tools: int = 0  # prompts
+    arguments: dict[str, int] = {}  # the prompts that have template arguments of their own, by those arguments
     sampled: bool = False  # its prompts are in a seeded order already
     reading: SourceReading = msgspec.field(default_factory=SourceReading)
 

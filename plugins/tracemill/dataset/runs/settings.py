@@ -1,5 +1,6 @@
-"""What a run freezes when it begins."""
+"""What a run freezes when it begins. Staging adds only the modes that its rows ask for."""
 
+import json
 import os
 from collections.abc import Collection
 from datetime import datetime
@@ -10,8 +11,9 @@ import msgspec
 import pydantic
 
 from tracemill.dataset.runs.folder import RunFolder
+from tracemill.digest import digest
 from tracemill.errors import FatalError, UsageError, suggestion
-from tracemill.model.spec import ModelSpec
+from tracemill.model.spec import Mode, ModelSpec, mode_name
 from tracemill.recipe import Recipe
 from tracemill.storage import Missing, documents
 from tracemill.trainers.exports import EXPORTS
@@ -31,15 +33,31 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     release: str | None = None  # of the tracemill that began the run
     withheld: list[str] = []  # the places in `recipe` whose values are masked
     announces: bool = False  # its version is to get an asset event
-    earlier_kwargs_by_source: dict[str, list[dict[str, Any]]] = {}  # for those that have a mode of their own
+    earlier_kwargs_by_source: dict[str, list[dict[str, Any]]] = {}  # by the names in `model.modes`
     generate_only: list[str] = []  # sources; the others keep the replies that they have
     overrides: dict[str, tuple[Any, Any]] = {}  # the recipe's value and this run's, by the trigger form's field
 
     def generates(self, source: str) -> bool:
         return not self.generate_only or source in self.generate_only
 
-    def earlier_kwargs_of(self, source: str) -> list[dict[str, Any]]:
-        return self.earlier_kwargs_by_source.get(source, self.earlier_kwargs)
+    def earlier_kwargs_of(self, mode: str) -> list[dict[str, Any]]:
+        return self.earlier_kwargs_by_source.get(mode, self.earlier_kwargs)
+
+    def modes_of(self, source: str) -> list[str]:
+        """The names of the modes that a source's prompts may have. A source's label has no space."""
+        return [source, *(name for name in self.model.modes if name.startswith(f"{source} "))]
+
+    def with_modes(self, source: str, by_arguments: dict[str, Mode]) -> "Settings":
+        """These settings, with the modes of a source's rows that have template arguments of their own."""
+        modes = dict(self.model.modes)
+        earlier = dict(self.earlier_kwargs_by_source)
+        for arguments, mode in by_arguments.items():
+            name = mode_name(source, arguments)
+            modes[name] = mode
+            had = (dict(sorted((kwargs | json.loads(arguments)).items())) for kwargs in self.earlier_kwargs_of(source))
+            earlier[name] = list({digest(kwargs): kwargs for kwargs in had if kwargs != mode.template_kwargs}.values())
+        model = msgspec.structs.replace(self.model, modes=dict(sorted(modes.items())))
+        return msgspec.structs.replace(self, model=model, earlier_kwargs_by_source=earlier)
 
 
 def read_settings(folder: RunFolder) -> Settings | None:

@@ -73,7 +73,7 @@ class Breaker:
         self._marks.append(_SOUND)
         return len(self._marks) - 1
 
-    def observe(self, ticket: int | None, trace: Trace) -> None:
+    def observe(self, ticket: int | None, trace: Trace, mode: str) -> None:
         """A reply may be shown again once it has its judgement. It counts once, and only with a ticket."""
         if ticket is None or self._marks[ticket] != _SOUND:
             return
@@ -91,7 +91,7 @@ class Breaker:
         nearby = np.frombuffer(bytes(self._marks[max(0, ticket - WINDOW + 1) : ticket + WINDOW]), np.uint8)
         worst = int(np.convolve(nearby == mark, np.ones(WINDOW, int)).max())
         if worst >= self._limits[mark] and self._tripped is None:
-            self._tripped = BreakerState(trip=uuid.uuid4().hex, message=self._message(worst, faults, trace))
+            self._tripped = BreakerState(trip=uuid.uuid4().hex, message=self._message(worst, faults, trace, mode))
             raise Tripped(self._tripped)
 
     def save(self) -> None:
@@ -106,12 +106,12 @@ class Breaker:
         if ours:
             documents.update(self._run.storage, self._run.key(BREAKER), BreakerState, merged)
 
-    def _message(self, count: int, faults: list[str], trace: Trace) -> str:
+    def _message(self, count: int, faults: list[str], trace: Trace, mode: str) -> str:
         fault = max(faults, key=self._faults.__getitem__)
         text = trace.generation.error or self._chat.decode(trace.output_ids)
         sample = text if len(text) < 400 else f"{text[:200]} [...] {text[-200:]}"
         if fault == "reasoning_unsplit":
-            reply = read_reply(self._chat.of(trace.generation.source), trace)
+            reply = read_reply(self._chat.of(mode), trace)
             return (
                 f"The circuit breaker stopped the run: {explain_unsplit(reply)}. If such "
                 f"replies are rare slips, set validate.checks.reasoning_unsplit: quarantine.\nSample: {sample!r}"

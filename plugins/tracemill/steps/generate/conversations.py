@@ -121,11 +121,11 @@ class Conversations:
         trace = records.add(trace, asked, self._writer)
         self._keys_in_flight.pop(request.key).set()
         if records.needs_judging:
-            self._breaker.observe(ticket, trace)  # a broken server is not to wait for a slow grader
+            self._breaker.observe(ticket, trace, asked.prompt.mode)  # a broken server is not to wait for a slow grader
             trace = await self._once_judged(partial(records.with_judgement, trace, asked))
         reasons = self._attempt.rules[asked.prompt.source].reasons(trace.generation.faults)
         self._reporter.reply(asked.prompt, trace, reasons, seconds)
-        self._breaker.observe(ticket, trace)
+        self._breaker.observe(ticket, trace, asked.prompt.mode)
 
     async def _once_judged(self, look: Callable[[], T]) -> T:
         """What `look` returns once the records that it looks up have their judgements."""

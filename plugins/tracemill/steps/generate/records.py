@@ -46,7 +46,7 @@ class ChunkRecords:
     def add(self, trace: Trace, asked: Asked, writer: journal.Writer) -> Trace:
         """Check a new reply, and hand it to the writer."""
         try:
-            trace = self._run.judge.built_in[asked.prompt.source].checked(trace)
+            trace = self._run.judge.built_in[asked.prompt.mode].checked(trace)
         finally:
             writer.append(trace)  # as it is, if a check raises; a later reader checks it
         self._records.add(trace, self._folder)

@@ -55,7 +55,7 @@ class Turns:
         return self._traces[record.id]
 
     async def _reply_request(self, prompt: Prompt, request: Request, parent: Trace | None) -> ReplyRequest:
-        chat, messages, cut = self._run.chat.of(prompt.source), prompt.script.opening, None
+        chat, messages, cut = self._run.chat.of(prompt.mode), prompt.script.opening, None
         if parent:
             so_far = read_reply(chat, parent)
             messages = (*so_far.asked, *next_messages(so_far.message(), prompt.script.follow_ups[request.turn - 1]))

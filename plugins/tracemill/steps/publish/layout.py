@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tracemill.dataset.versions.manifest import LOW_SCORE, QUARANTINED, TRAIN, VALIDATION, File
 from tracemill.dataset.versions.reader import Version
+from tracemill.model.spec import mode_name
 from tracemill.storage.tables import hashes, values
 
 _REVISION = 1  # raise it when the same records would give other rows, so that no shard is kept
@@ -59,7 +60,7 @@ class Layout:
 
 
 def lay_out(verdicts: pa.Table, limit: int, forms: dict[str, str], base: Version | None) -> Layout:
-    """`limit`: a shard's most bytes. `forms`: for each source, a digest of what decides how its ids become text."""
+    """`limit`: a shard's most bytes. `forms`: for each mode, a digest of what decides how its ids become text."""
     layout = Layout(
         kept=[], fresh={}, sizes=_sizes(verdicts), _ids=hashes(verdicts["id"]), _marks=_marks(verdicts, forms, limit)
     )
@@ -108,7 +109,8 @@ def _marks(verdicts: pa.Table, forms: dict[str, str], limit: int) -> NDArray[np.
     marks = bytearray()
     for start in range(0, len(verdicts), 50_000):
         part = verdicts.slice(start, 50_000)
-        for row in zip(*(values(part[name]) for name in _SHOWN), strict=True):
-            source = row[1]
-            marks += hashlib.sha256(msgspec.json.encode((_REVISION, limit, forms[source], row))).digest()[:8]
+        rows = zip(*(values(part[name]) for name in _SHOWN), strict=True)
+        modes = map(mode_name, values(part["source"]), values(part["arguments"]))
+        for row, mode in zip(rows, modes, strict=True):
+            marks += hashlib.sha256(msgspec.json.encode((_REVISION, limit, forms[mode], row))).digest()[:8]
     return np.frombuffer(marks, np.uint64)

@@ -17,6 +17,7 @@ from tracemill.dataset.runs.results import Staged
 from tracemill.dataset.versions.manifest import QUARANTINED
 from tracemill.model.chat import Chat
 from tracemill.model.messages import openai_message
+from tracemill.model.spec import mode_name
 from tracemill.quality.checker import read_reply
 from tracemill.steps.publish.layout import Layout
 from tracemill.storage import Storage
@@ -104,13 +105,14 @@ def _build(chat: Chat, verdicts: pa.Table, traces: dict[str, Trace]) -> pa.Table
     ids = []
     masks = []
     texts: dict[str, list[Any]] = {name: [] for name in ("reasoning", "content", "messages", "tools", "error")}
-    for source, record, spans in zip(*(values(verdicts[name]) for name in ("source", "record", "spans")), strict=True):
+    chosen = (values(verdicts[name]) for name in ("source", "arguments", "record", "spans"))
+    for source, arguments, record, spans in zip(*chosen, strict=True):
         trace = _as_chosen(traces[record], length=spans[-1] - spans[-2])
         ids.append(np.concatenate([trace.prompt_ids, trace.output_ids]))
         masks.append(np.zeros(len(ids[-1]), np.int8))
         for start, end in zip(spans[::2], spans[1::2], strict=True):
             masks[-1][start:end] = 1
-        reading = read_reply(chat.of(source), trace)
+        reading = read_reply(chat.of(mode_name(source, arguments)), trace)
         reply = reading.message()
         said = (*reading.asked, reply) if len(trace.output_ids) else reading.asked
         texts["reasoning"].append(reply.reasoning_content or "")

@@ -13,6 +13,7 @@ from tracemill.sources.places.locate import Located, locate
 from tracemill.steps.run import Run
 from tracemill.steps.stage.benchmarks import Benchmarks
 from tracemill.steps.stage.extent import extent_of
+from tracemill.steps.stage.modes import RowModes
 from tracemill.steps.stage.scripts import benchmark_scripts
 from tracemill.steps.stage.stager import Stager
 from tracemill.storage import Storage, documents
@@ -20,7 +21,7 @@ from tracemill.storage import Storage, documents
 log = logging.getLogger(__name__)
 
 # Raise this when the same file would stage differently, so that sources are read again.
-_REVISION = 4
+_REVISION = 5
 _CHOSEN_BY_PLAN = {"limit", "shuffle", "seed", "top_up", "up_to"}
 _USED_LATER = {"sampling", "template_kwargs", "grade", "keep_replies"}
 _WHOLE = "staged"  # the name of the document for a source that was read to its end, in order
@@ -51,6 +52,9 @@ def stage(run: Run, label: str) -> Staged:
         name = _WHOLE if staged.reading.whole and not staged.sampled else partial_name
         staged = documents.write_once(run.storage, f"{folder}/{name}.json", staged)
     _report(staged, cached)
+    if staged.arguments:
+        modes = RowModes(run.chat, run.recipe, source)
+        run.add_modes(label, {arguments: modes.mode(arguments) for arguments in staged.arguments})
     return run.folder.write_once(pinned, staged)
 
 
@@ -66,6 +70,7 @@ def _fingerprint(run: Run, source: Source, places: list[Located], forgotten: For
         [(place.revision, place.has_split) for place in places],
         [recipe.exclude_ngram, recipe.dedupe],
         [model.parts["tokenizer"], model.template, model.template_kwargs, model.family, model.markers, model.switch],
+        model.must_think,
         sampling.max_total_tokens and (sampling.max_total_tokens, min(256, sampling.max_new_tokens)),
     ]
     if forgotten.conversations:
@@ -88,6 +93,8 @@ def _report(staged: Staged, cached: bool) -> None:
     unchanged = " (unchanged)" if cached else ""
     log.info("%s: %s rows, %s rejected%s%s", label, f"{staged.read:,}", f"{staged.rejected:,}", extent, unchanged)
     log.info("%s: columns: %s", label, reading.account)
+    for arguments, count in staged.arguments.items():
+        log.info("%s: %s rows ask for a mode of their own: %s", label, f"{count:,}", arguments)
     for shape, example in reading.examples.items():
         cut = "..." if len(example.text) > _LOGGED_CHARS else ""
         log.info("%s: a prompt of the shape %s: %s%r", label, shape, cut, example.text[-_LOGGED_CHARS:])

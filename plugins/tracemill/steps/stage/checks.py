@@ -1,34 +1,26 @@
-"""Whether the model can be shown a row's conversation, and in the mode that the row asks for."""
+"""Whether the model can be shown a row's conversation."""
 
-import json
 from collections import Counter
-from functools import cached_property
-from typing import Any
 
 from tracemill.dataset.records import Script
-from tracemill.model.arguments import SWITCH_NAMES
 from tracemill.model.chat import Chat
 from tracemill.model.history import History, TurnOutline, outline_of
 from tracemill.model.messages import Message
-from tracemill.model.switch import ABOUT_THINKING, Switch, find_efforts, find_switches
 from tracemill.model.template import Unrenderable
 from tracemill.recipe.sampling import Sampling
 from tracemill.sources.rows import BadRow
-from tracemill.sources.shapes.found import Argument, Found
-from tracemill.sources.shapes.request_fields import refusal
 
 _TOKENS_AROUND_A_MESSAGE = 32
-
-_MOST_VALUE_CHARS = 20  # a longer value is the row's own text, which no reason may quote
 
 
 class PromptCheck:
     """Rejects what the model could not be shown. Rendering is slow, so it is done only where in doubt."""
 
-    def __init__(self, chat: Chat, sampling: Sampling) -> None:
+    def __init__(self, chat: Chat, sampling: Sampling, cut_short: Counter[str]) -> None:
+        """`cut_short` counts the conversations that will end before their last turn, by the reason."""
         self._chat = chat
         self._sampling = sampling
-        self.cut_short = Counter[str]()  # conversations that will end before their last turn, by the reason
+        self._cut_short = cut_short
         self._templated = chat.spec.template is not None
         self._overhead = len(chat.render([Message("user", "x")])) if self._templated else 0
 
@@ -88,7 +80,7 @@ class PromptCheck:
         try:
             history.check(tuple(outline), bool(script.tools))
         except Unrenderable as error:
-            self.cut_short[str(error)] += 1
+            self._cut_short[str(error)] += 1
 
     def _check_opening(self, history: History, script: Script) -> None:
         spec = self._chat.spec
@@ -102,89 +94,3 @@ class PromptCheck:
                 f"{'tools' if tools else 'a system prompt'}. Set `system: drop`; or model.reasoning: true, if your own "
                 "prompts ask for thoughts"
             )
-
-
-class CallCheck:
-    """Rejects a row that asks for another mode than its source's, which is a part of its replies' keys."""
-
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
-        self._given = chat.spec.template_kwargs
-
-    def check(self, found: Found, script: Script) -> None:
-        try:
-            for argument in found.call.arguments:
-                if wanted := self._changes(argument, script):
-                    raise self._another_mode(argument, wanted)
-            if found.call.rendered is not None:
-                self._check_rendering(found)
-        except Unrenderable as error:
-            raise BadRow(str(error)) from None
-
-    def _changes(self, argument: Argument, script: Script) -> dict[str, Any]:
-        """The template's arguments that a row needs changed. An argument without effect on its prompt is left out."""
-        changes = {}
-        thinks = self._chat.spec.markers is not None
-        if argument.thinks not in (None, thinks) and (switch := self._switch):
-            changes[switch.name] = switch.on if argument.thinks else switch.off
-        name = self._effort if argument.effort else argument.name
-        value = argument.effort or argument.value
-        if name and self._has_effect(name, value, script):
-            changes[name] = value
-        return changes
-
-    def _has_effect(self, name: str, value: Any, script: Script) -> bool:
-        if self._given.get(name) == value:
-            return False
-        if self._chat.history is None:  # only the server could tell
-            return True
-        template, shaped = self._chat.history.shaped(script.opening, script.tools)
-        if name not in template.names or name in ("messages", "tools", "add_generation_prompt", "tokenize"):
-            return False
-        usual = template.text(shaped, script.tools, self._given)
-        return template.text(shaped, script.tools, {**self._given, name: value}) != usual
-
-    @cached_property
-    def _switch(self) -> Switch | None:
-        spec = self._chat.spec
-        template = self._chat.template
-        if template is None:
-            return next((Switch(name, on=True, off=False) for name in self._given if name in SWITCH_NAMES), None)
-        others = {name: value for name, value in self._given.items() if not ABOUT_THINKING.search(name)}
-        return next(iter(find_switches(template, others, self._given, spec.markers or spec.silenced)), None)
-
-    @cached_property
-    def _effort(self) -> str | None:
-        if self._chat.template is None:
-            return "reasoning_effort" if "reasoning_effort" in self._given else None
-        return next(iter(find_efforts(self._chat.template, self._given)), None)
-
-    def _check_rendering(self, found: Found) -> None:
-        chat = self._chat
-        ids = chat.render(found.messages, found.tools) if chat.template else []
-        if found.call.rendered not in (chat.decode(ids), chat.decode(ids[1:])):  # the server adds a first token
-            raise BadRow(
-                "the log has it only as rendered text, and this source's template doesn't give that text. It has a "
-                "prefill, or was rendered by another template or in another thinking mode"
-            )
-
-    def _another_mode(self, argument: Argument, wanted: dict[str, Any]) -> BadRow:
-        path = argument.path
-        value = json.dumps(argument.value, default=str)
-        if isinstance(argument.value, list | dict) or len(value) > _MOST_VALUE_CHARS:
-            return refusal(path, "changes the prompt, and a source has one set of `template_kwargs`")
-        reason = (
-            f"`{path}` asks for another mode than this source's. Give this source "
-            f"`where: {{{path}: {{none_of: [{value}]}}}}`, and add a copy of it with another `name`, "
-            f"`where: {{{path}: {value}}}` and `template_kwargs: {_as_yaml(wanted)}`. If all its rows ask for that, "
-            "it needs only those `template_kwargs`. "
-        )
-        if argument.thinks and (switch := self._switch) and switch.name in wanted:
-            off = _as_yaml({switch.name: switch.off})
-            reason += f"In place of `model.reasoning: false`, write `model.template_kwargs: {off}`. "
-        return BadRow(f"{reason}To use the row in this source's mode, set `ignore_columns: [{path}]`")
-
-
-def _as_yaml(arguments: dict[str, Any]) -> str:
-    entries = ", ".join(f"{name}: {json.dumps(value, default=str)}" for name, value in arguments.items())
-    return f"{{{entries}}}"

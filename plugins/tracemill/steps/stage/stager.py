@@ -6,6 +6,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 import msgspec
@@ -18,6 +19,7 @@ from tracemill.dataset.runs.results import Example, SourceReading, Staged
 from tracemill.dataset.tombstones import Forgotten
 from tracemill.errors import FatalError, suggestion
 from tracemill.model.messages import Message
+from tracemill.model.spec import mode_name
 from tracemill.recipe import Source
 from tracemill.sources.cells import at_path
 from tracemill.sources.columns.account import Columns
@@ -28,8 +30,9 @@ from tracemill.sources.sameness import task_hash
 from tracemill.sources.shapes.script import answered_chars
 from tracemill.steps.run import Run
 from tracemill.steps.stage.benchmarks import Benchmarks
-from tracemill.steps.stage.checks import CallCheck, PromptCheck
+from tracemill.steps.stage.checks import PromptCheck
 from tracemill.steps.stage.extent import LEAST_ROWS, Extent, paid_for
+from tracemill.steps.stage.modes import RowModes
 from tracemill.steps.stage.scripts import ScriptReader
 from tracemill.storage import Storage
 from tracemill.storage.tables import to_parquet
@@ -57,7 +60,6 @@ class Stager:
         self, run: Run, source: Source, located: Located, *, benchmarks: Benchmarks, forgotten: Forgotten, folder: str
     ) -> None:
         self._storage = run.storage
-        self._chat = run.chat.of(source.label)
         self._dedupe = run.recipe.dedupe
         self._source = source
         self._label = source.label
@@ -68,8 +70,9 @@ class Stager:
         self._reader = ScriptReader(source, located)
         self._forgotten = forgotten
         self._benchmarks = benchmarks
-        self._prompt_check = PromptCheck(self._chat, run.recipe.sampling_of(source))
-        self._call_check = CallCheck(self._chat)
+        self._modes = RowModes(run.chat, run.recipe, source)
+        sampling = run.recipe.sampling_of(source)
+        self._prompt_check = cache(lambda own: PromptCheck(self._modes.chat(own), sampling, self._cut_short))
         self._columns = Columns(source)
         folder = f"{folder}/{uuid.uuid4().hex[:8]}"
         self._prompts = _PartWriter(run.storage, f"{folder}/prompts", PROMPTS)
@@ -79,10 +82,12 @@ class Stager:
         self._read = 0
         self._with_tools = 0
         self._shapes = Counter[str]()
+        self._arguments = Counter[str]()
+        self._cut_short = Counter[str]()
         self._filtered = Counter[str]()  # by the filter's name
         self._matches = Counter[str]()  # by the words that a row shares with a benchmark
         self._overruled = Counter[str]()  # by the request's field that gives way to the recipe's sampling
-        self._examples: dict[str, Example] = {}  # by shape
+        self._examples: dict[str, Example] = {}  # by shape and mode
         self._problems = _Problems()
         self._unseen = {column_name(column) for column in source.named_columns}  # that no row has had yet
 
@@ -108,6 +113,7 @@ class Stager:
             rejected=self._rejected.rows,
             filtered=dict(self._filtered),
             with_tools=self._with_tools,
+            arguments=dict(self._arguments),
             sampled=sampler is not None,
             reading=SourceReading(
                 whole=whole,
@@ -148,6 +154,9 @@ class Stager:
             found, script = self._reader.script(row)
             source_id = self._reader.shapes.row_id(row.values) or str(number)
             text = _encoded(script, source_id)
+            if arguments := self._modes.arguments_of(found, script):
+                script = msgspec.structs.replace(script, arguments=arguments)
+                text = _encoded(script, source_id)
             extras = carried(self._source, row.values)
             id_ = conversation_id(script)
             own = self._with_its_own_system(script, found.messages)
@@ -158,8 +167,7 @@ class Stager:
             if (match := self._benchmarks.match(script)) is not None:
                 self._matches[match[:200]] += 1
                 raise NotAPrompt("exclude")
-            self._prompt_check.check(script)
-            self._call_check.check(found, script)
+            self._prompt_check(arguments).check(script)
         except NotAPrompt as filtered:
             self._filtered[str(filtered)] += 1
             return None
@@ -171,14 +179,16 @@ class Stager:
             return None
         hashes = _Hashes(exact=int(id_[:16], 16), loose=task_hash(script, self._dedupe))
         self._columns.weigh(found, hashes.exact, f"{file}, row {row.position}")
-        self._prompt_check.foresee(script)
+        self._prompt_check(arguments).foresee(script)
         self._shapes[found.shape] += 1
         for field in found.call.sampling:
             self._overruled[field] += 1
         if script.tools:
             self._with_tools += 1
-        if found.shape not in self._examples:
-            self._examples[found.shape] = self._example(script, source_id, row_mark, gist)
+        if arguments:
+            self._arguments[arguments] += 1
+        if (kind := mode_name(found.shape, arguments)) not in self._examples:
+            self._examples[kind] = self._example(script, source_id, row_mark, gist)
         prompt = {
             "id": id_,
             "source": self._label,
@@ -206,12 +216,13 @@ class Stager:
 
     def _example(self, script: Script, source_id: str, row_mark: int, gist: int) -> Example:
         opening = [msgspec.structs.replace(m, content=_shortened(m.content)) for m in script.opening]
+        chat = self._modes.chat(script.arguments)
         tokens = None
-        if self._chat.template is None:
+        if chat.template is None:
             text = "\n".join(f"[{message.role}] {message.content}" for message in opening)
         else:
-            ids = self._chat.render(opening, script.tools)
-            text = self._chat.decode(ids)
+            ids = chat.render(opening, script.tools)
+            text = chat.decode(ids)
             if opening == list(script.opening):
                 tokens = len(ids)
         turns = len(script.follow_ups) + 1
@@ -242,7 +253,7 @@ class Stager:
         found = []
         if self._rejected.rows:
             found.append(f"rejected rows, all of which the version will list:\n{self._problems}")
-        for why, count in self._prompt_check.cut_short.most_common(3):
+        for why, count in self._cut_short.most_common(3):
             found.append(f"{count:,} conversations will end before their last turn, where {why}.")
         if self._overruled:
             fields = ", ".join(f"`{field}` ({count:,})" for field, count in self._overruled.items())

@@ -75,6 +75,7 @@ class Rows:
                 score=record.score,
                 low_score=folder == _LOW_SCORE,
                 question=question,
+                arguments=prompt.script.arguments,
             )
             if rows and record.extends_parent and not reasons:
                 row = _joined(rows.pop(), row)

@@ -63,9 +63,9 @@ def _show_unscored(
         if not counted.unscored:
             continue
         lines = []
-        for source_id, reference, record in counted.unscored:
+        for source_id, mode, reference, record in counted.unscored:
             trace = journal.read_traces(storage, record.file)[record.id]
-            answer = read_reply(chat().of(source), trace).message().content
+            answer = read_reply(chat().of(mode), trace).message().content
             ending = answer.strip()[-_REPLY_CHARACTERS:]
             against = f", with the reference {reference.strip()[-_REFERENCE_CHARACTERS:]!r}," if reference else ""
             lines.append(f"  row {source_id}{against} ends {ending!r}")

@@ -23,6 +23,7 @@ class Unscored(NamedTuple):
     """A reply to which the grader gave no score."""
 
     source_id: str
+    mode: str
     reference: str | None
     record: Generation
 
@@ -51,7 +52,7 @@ class ConversationCounts:
             return
         self.scores[record.session] += Scores(unscored=1)
         if len(self.unscored) < _UNSCORED_SHOWN:
-            self.unscored.append(Unscored(prompt.source_id, prompt.reference, record))
+            self.unscored.append(Unscored(prompt.source_id, prompt.mode, prompt.reference, record))
 
 
 class RowCounts(NamedTuple):
