@@ -17,9 +17,6 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 
-_LARGE = 8 << 20  # bytes
-
-
 @dataclass(frozen=True)
 class Login:
     url: str = ""
@@ -84,14 +81,13 @@ def _guarded(client: S3Client) -> S3Client:
             "endpoint_url, and give the keys as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or in the connection."
         )
     client.meta.events.register("before-send.s3", _refuse_broken_credentials)
-    client.meta.events.register("before-sign.s3", _send_small_bodies_at_once)
+    client.meta.events.register("before-sign.s3", _send_body_at_once)
     return client
 
 
-def _send_small_bodies_at_once(request: Any, **_: Any) -> None:
+def _send_body_at_once(request: Any, **_: Any) -> None:
     """Asking first costs a round trip, and botocore loops for ever if the answer, `100 Continue`, is cut."""
-    if "Expect" in request.headers and int(request.prepare().headers.get("Content-Length", _LARGE)) < _LARGE:
-        del request.headers["Expect"]
+    del request.headers["Expect"]
 
 
 def _refuse_broken_credentials(request: Any, **_: Any) -> None:
