@@ -81,6 +81,76 @@ def test_a_torn_write_is_mended_on_a_store_that_ignores_the_md5(s3):
     assert storage.get("key") == b"second"
 
 
+def ignoring_the_md5(s3, opaque_tags=False):
+    """With `opaque_tags`, a PUT's ETag is no MD5, as in a bucket that is encrypted with KMS."""
+
+    def disguise(parsed, **_):
+        if "ETag" in parsed:
+            parsed["ETag"] = parsed["ETag"][::-1]
+
+    def reveal(params, **_):
+        if "IfMatch" in params:
+            params["IfMatch"] = params["IfMatch"][::-1]
+
+    client = Connections().s3_client(None)
+    client.meta.events.register("before-parameter-build.s3.PutObject", lambda params, **_: params.pop("ContentMD5", 0))
+    if opaque_tags:
+        client.meta.events.register("after-call.s3", disguise)
+        client.meta.events.register("before-parameter-build.s3.PutObject", reveal)
+    return S3Storage(s3.uri, lambda: client)
+
+
+@pytest.mark.parametrize("opaque_tags", [False, True])
+def test_a_torn_write_that_the_store_reports_as_a_success_is_mended(s3, opaque_tags):
+    storage = ignoring_the_md5(s3, opaque_tags)
+    s3.relay.answers_when_cut = True
+    torn = tear(s3.relay, "key")
+    assert storage.create("key", b"first") and torn and storage.get("key") == b"first"
+    torn = tear(s3.relay, "key")
+    assert storage.replace("key", b"second", storage.get_tagged("key")[1]) and torn
+    assert storage.get("key") == b"second"
+    torn = tear(s3.relay, "key")
+    storage.put("key", b"third")
+    assert torn and storage.get("key") == b"third"
+
+
+@pytest.mark.parametrize("part", [1, 2])
+def test_a_torn_part_of_a_very_large_file_is_mended(s3, tmp_path, monkeypatch, part):
+    monkeypatch.setattr("tracemill.storage.s3._SINGLE_PUT_BYTES", 1000)
+    storage, data = open_storage(s3.uri), random.Random(0).randbytes((8 << 20) + 1000)
+    (tmp_path / "shard").write_bytes(data)
+    s3.relay.answers_when_cut = True
+    torn = tear(s3.relay, f"partNumber={part}")
+    assert storage.create("key", tmp_path / "shard") and torn and storage.get("key") == data
+
+
+def test_a_large_upload_ends_though_the_first_answer_is_cut_after_its_status_line(s3):
+    storage, data, cuts = open_storage(s3.uri), bytes(9 << 20), []
+
+    def cut(data, upwards):
+        if upwards or cuts:
+            return None
+        cuts.append(data)
+        return data.index(b"\r\n") + 2
+
+    s3.relay.cut = cut
+    upload = threading.Thread(target=storage.put, args=["key", data], daemon=True)
+    upload.start()
+    wait_for(lambda: not upload.is_alive(), 60)
+    assert cuts and storage.get("key") == data
+
+
+def test_a_large_upload_that_is_refused_before_it_ends_knows_why(s3):
+    def rival(request, **_):
+        if request.url.endswith("/key"):
+            open_storage(s3.uri).put("key", b"theirs")
+
+    client = Connections().s3_client(None)
+    client.meta.events.register("before-send.s3.PutObject", rival)
+    storage = S3Storage(s3.uri, lambda: client)
+    assert not storage.create("key", bytes(30 << 20)) and storage.get("key") == b"theirs"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["train-00000.parquet", "latest.json", "dataset.json"])
 def test_an_empty_object_that_a_torn_write_has_left_is_mended_without_a_server(project, server, s3, name):

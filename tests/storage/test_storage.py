@@ -1,8 +1,10 @@
 """A folder and S3 behave alike."""
 
 import os
+import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -12,6 +14,7 @@ from tests.support.s3 import KEY, SECRET
 from tracemill.errors import FatalError
 from tracemill.recipe.connections import Connections
 from tracemill.storage import Missing, StorageError, documents, open_storage
+from tracemill.storage.hold import Hold
 from tracemill.storage.s3 import S3Storage
 
 
@@ -104,14 +107,91 @@ def test_expired_credentials_are_read_again(s3, tmp_path, monkeypatch):
     assert storage.get("key") == b"data"
 
 
-def test_a_store_without_conditional_writes_still_works_and_says_so(s3, caplog):
+def refusing_conditions():
     def conditional(request):
         return "If-None-Match" in request.headers or "If-Match" in request.headers
 
-    storage = S3Storage(s3.uri, lambda: refusing(Connections().s3_client(None), "NotImplemented", conditional))
+    return refusing(Connections().s3_client(None), "NotImplemented", conditional)
+
+
+def ignoring(*conditions):
+    def drop(params, **_):
+        for name in conditions:
+            params.pop(name, None)
+
+    client = Connections().s3_client(None)
+    client.meta.events.register("before-parameter-build.s3.PutObject", drop)
+    return client
+
+
+@pytest.mark.parametrize("ignored", [None, "IfMatch", "IfNoneMatch"])
+def test_a_store_without_conditional_writes_still_works_and_says_so(s3, caplog, monkeypatch, ignored):
+    monkeypatch.setattr("tracemill.storage.s3._SETTLE_SECONDS", 0)
+    storage = S3Storage(s3.uri, lambda: ignoring(ignored) if ignored else refusing_conditions())
     assert storage.create("key", b"1") and not storage.create("key", b"2")
     assert storage.replace("key", b"3", storage.get_tagged("key")[1]) and not storage.replace("key", b"4", "stale")
-    assert "has no conditional writes" in caplog.text
+    assert caplog.text.count("has no conditional writes") == 1 and list(storage.list("")) == ["key"]
+
+
+def test_a_store_with_conditional_writes_is_probed_once_and_without_a_trace(s3, caplog):
+    client, puts = Connections().s3_client(None), []
+    client.meta.events.register("before-send.s3.PutObject", lambda request, **_: puts.append(request.url))
+    storage = S3Storage(s3.uri, lambda: client)
+    assert storage.create("a", b"1")
+    puts.clear()
+    assert storage.create("b", b"1") and len(puts) == 1
+    assert "conditional" not in caplog.text and list(storage.list("")) == ["a", "b"]
+
+
+def racers(s3, monkeypatch, name):
+    """Two writers on a store that ignores conditions. Both look at the key before either writes it the first time."""
+    looked, written, waiting = threading.Barrier(2), threading.Barrier(2), threading.local()
+
+    def until_both_have_written(_):
+        if not getattr(waiting, "done", False):
+            waiting.done = True
+            written.wait(60)
+
+    def connect():
+        def before_the_first_write(request, **_):
+            if request.url.endswith(name) and not sent:
+                sent.append(looked.wait(60))
+
+        client, sent = ignoring("IfMatch", "IfNoneMatch"), []
+        client.meta.events.register("before-send.s3.PutObject", before_the_first_write)
+        return client
+
+    monkeypatch.setattr("tracemill.storage.s3.time", SimpleNamespace(sleep=until_both_have_written), raising=False)
+    return [S3Storage(s3.uri, connect) for _ in range(2)]
+
+
+def test_only_one_of_two_runs_gets_the_hold_on_a_store_that_ignores_conditions(s3, monkeypatch):
+    stores = racers(s3, monkeypatch, "run.json")
+    with ThreadPoolExecutor(2) as pool:
+        rivals = list(pool.map(Hold.take, map(Hold, stores, "ab")))
+    assert rivals.count(None) == 1
+
+
+def test_racing_updates_lose_nothing_on_a_store_that_ignores_conditions(s3, monkeypatch):
+    def add(storage):
+        documents.update(storage, "tally.json", Tally, lambda old: Tally(old.count + 1))
+
+    documents.write(open_storage(s3.uri), "tally.json", Tally(0))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(add, racers(s3, monkeypatch, "tally.json")))
+    assert documents.read(open_storage(s3.uri), "tally.json", Tally).count == 2
+
+
+def test_a_write_that_another_has_built_on_has_won_on_a_store_that_ignores_conditions(s3, monkeypatch):
+    storage = S3Storage(s3.uri, lambda: ignoring("IfMatch", "IfNoneMatch"))
+
+    def meanwhile(_):
+        data, tag = storage.get_tagged("key")
+        if data == b"1":
+            assert storage.replace("key", b"2", tag)
+
+    monkeypatch.setattr("tracemill.storage.s3.time", SimpleNamespace(sleep=meanwhile))
+    assert storage.create("key", b"1") and storage.get("key") == b"2"
 
 
 def is_put(request):
@@ -129,17 +209,20 @@ def test_a_write_whose_reply_was_lost_is_known_for_our_own(s3):
 def test_a_rivals_write_of_the_same_bytes_is_not(s3):
     client = Connections().s3_client(None)
     client.meta.events.register(
-        "before-send.s3.PutObject", lambda **_: open_storage(s3.uri).create("key", b"") and None
+        "before-send.s3.PutObject",
+        lambda request, **_: open_storage(s3.uri).create("key", b"") and None if request.url.endswith("/key") else None,
     )
     assert not S3Storage(s3.uri, lambda: client).create("key", b"")
 
 
 def test_a_write_that_collides_is_tried_again_but_not_for_ever(s3):
     collisions = iter([True, True])
+
+    def collides(request):
+        return is_put(request) and ("/busy" in request.url or ("/key" in request.url and next(collisions, False)))
+
     client = Connections().s3_client(None)
-    refusing(
-        client, "ConditionalRequestConflict", lambda r: is_put(r) and ("/busy" in r.url or next(collisions, False))
-    )
+    refusing(client, "ConditionalRequestConflict", collides)
     storage = S3Storage(s3.uri, lambda: client)
     assert storage.create("key", b"1") and storage.get("key") == b"1"
     with pytest.raises(StorageError, match="kept colliding"):

@@ -78,6 +78,7 @@ class Relay:
 
     def __init__(self, target):
         self.cut, self._cut_off = lambda data, upwards: None, set()
+        self.answers_when_cut = False  # the answer to a request that was cut still gets through
         self.away, self.hangs, self._target, self._sent = False, False, target, []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -119,6 +120,9 @@ class Relay:
         """The receiver sees an orderly end, and has the time to act on what it got."""
         sink.sendall(last)
         sink.shutdown(socket.SHUT_WR)
+        if self.answers_when_cut:
+            while source.recv(1 << 16):
+                pass
         self._cut_off.add(source)
         time.sleep(0.03)
         source.shutdown(socket.SHUT_RDWR)

@@ -1,8 +1,9 @@
 """Storage under an S3 prefix.
 
-A connection may be cut at any byte. SeaweedFS takes a PUT that ends after its headers for an empty object, so each
-write carries its MD5, and an empty object where there should be bytes counts as absent. A reply that is cut within its
-headers looks whole to boto3, so each request reads a field that such a reply lacks.
+A connection may be cut at any byte. SeaweedFS takes a PUT that ends after its headers for an empty object, and may
+even report a success. So each write carries its MD5, a success is held against what was sent, and an empty object where
+there should be bytes counts as absent. A reply that is cut within its headers looks whole to boto3, so each request
+reads a field that such a reply lacks.
 """
 
 from __future__ import annotations
@@ -11,12 +12,15 @@ import base64
 import hashlib
 import logging
 import re
+import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeVar
 
-from boto3.exceptions import Boto3Error
+from boto3.exceptions import Boto3Error, S3UploadFailedError
 from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import (
     BotoCoreError,
@@ -49,7 +53,7 @@ _CREDENTIALS = {
     "SignatureDoesNotMatch",
     "400",
 }
-_TORN = {"BadDigest", "IncompleteBody"}
+_TORN = {"BadDigest", "IncompleteBody", "InvalidPart", "EntityTooSmall"}
 _FORBIDDEN = {"AccessDenied", "403"}
 _KEYS = "Set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL, or name a `connection`."
 _RIGHTS = (
@@ -61,6 +65,9 @@ _SINGLE_PUT_BYTES = 1 << 30
 _SINGLE_COPY_BYTES = 4 << 30
 _WRITE_ID = "tracemill-write"
 _MOST_TORN_WRITES = 5
+_EMPTY_MD5 = "d41d8cd98f00b204e9800998ecf8427e"
+_SETTLE_SECONDS = 1.0  # for a racing write to land, on a store without conditional writes
+_MARKS_CHARS = 1024  # S3 allows 2 kB of metadata
 
 
 class _Conflict(Exception):
@@ -96,7 +103,8 @@ class S3Storage:
         self._prefix = f"{prefix}/" if prefix else ""
         self._connect = connect
         self._client: S3Client | None = None
-        self._conditional = True
+        self._conditional: bool | None = None  # until it is probed
+        self._probing = threading.Lock()
 
     def get(self, key: str) -> bytes:
         return self.get_tagged(key)[0]
@@ -150,20 +158,18 @@ class S3Storage:
         return self._call(folder, look)
 
     def put(self, key: str, data: bytes) -> None:
-        self._call(key, lambda client: client.put_object(**self._at(key), Body=data, ContentMD5=_md5(data)))
+        self._put(key, data)
 
     def create(self, key: str, data: bytes | Path) -> bool:
-        size = data.stat().st_size if isinstance(data, Path) else len(data)
+        size = _size(data)
         entry = self.entry(key)
         if entry and (entry.size or not size):  # an empty object counts only if it is meant to be empty
             return False
         if size > _SINGLE_PUT_BYTES and isinstance(data, Path):
             # boto3's multipart upload takes no condition. Racing writers of one key write the same bytes.
-            self._call(key, lambda client: client.upload_file(str(data), **self._at(key)))
+            self._call(key, lambda client: self._upload_in_parts(client, key, data))
             return True
-        if entry:
-            return self._put_if(key, data, IfMatch=entry.tag)
-        return self._put_if(key, data, IfNoneMatch="*")
+        return self._put_if(key, data, entry.tag if entry else None)
 
     def copy(self, source: str, key: str) -> None:
         entry = self.entry(key)
@@ -175,7 +181,7 @@ class S3Storage:
 
     def replace(self, key: str, data: bytes, tag: str) -> bool:
         try:
-            return self.get_tagged(key)[1] == tag and self._put_if(key, data, IfMatch=tag)
+            return self.get_tagged(key)[1] == tag and self._put_if(key, data, tag)
         except Missing:
             return False
 
@@ -219,34 +225,59 @@ class S3Storage:
 
         self._call("", remove)
 
-    def _put_if(self, key: str, data: bytes | Path, **condition: Any) -> bool:
-        """A conditional write. Returns whether it wrote.
-
-        The caller has looked first, which covers stores that refuse or ignore the condition, short of a race.
-        """
-        # Rivals may write the very same bytes, so only a mark tells our write from theirs.
-        mark = uuid.uuid4().hex
+    def _send(self, key: str, data: bytes | Path, **options: Any) -> str | None:
+        """One write. Returns None if the store has all of it, and else the tag of the part that it has stored."""
         md5 = _md5(data)
 
-        def write(client: S3Client) -> None:
-            options = condition if self._conditional else {}
+        def write(client: S3Client) -> str:
             with opened(data) as body:
-                client.put_object(**self._at(key), Body=body, ContentMD5=md5, Metadata={_WRITE_ID: mark}, **options)
+                checksum = base64.b64encode(bytes.fromhex(md5)).decode()
+                return client.put_object(**self._at(key), Body=body, ContentMD5=checksum, **options)["ETag"]
+
+        tag = _despite(_Collision, lambda: self._call(key, write))
+        if tag.strip('"') == md5:
+            return None
+        if tag.strip('"') == _EMPTY_MD5:
+            return tag
+        # Not every tag is an MD5: an encrypted object's is not. A cut always shows in the size.
+        entry = self.entry(key)
+        if entry and entry.tag == tag and entry.size != _size(data):
+            return tag
+        return None
+
+    def _upload_in_parts(self, client: S3Client, key: str, path: Path) -> None:
+        try:
+            client.upload_file(str(path), **self._at(key))
+        except S3UploadFailedError as error:
+            raise error.__context__ or error from None  # which has S3's code
+        if self._head(client, key).size != _size(path):
+            client.delete_object(**self._at(key))
+            raise self._kept_tearing(key)
+
+    def _put(self, key: str, data: bytes | Path, **options: Any) -> None:
+        for _ in range(_MOST_TORN_WRITES):
+            if self._send(key, data, **options) is None:
+                return
+        raise self._kept_tearing(key)
+
+    def _put_if(self, key: str, data: bytes | Path, tag: str | None) -> bool:
+        """Write if the object still has this tag, or with None, if there is no object. Returns whether it wrote."""
+        if not self._has_conditional_writes():
+            return self._put_and_see_who_stands(key, data, tag)
+        # Rivals may write the very same bytes, so only a mark tells our write from theirs.
+        mark = uuid.uuid4().hex
 
         def look(client: S3Client) -> _Standing:
             reply = client.get_object(**self._at(key))
             has_our_mark = mark in reply["Metadata"].values()
-            is_whole = _md5(reply["Body"].read()) == md5
+            is_whole = _md5(reply["Body"].read()) == _md5(data)
             was_cut = reply["ContentLength"] == 0 and not is_whole
             return _Standing(is_ours=has_our_mark or was_cut, is_whole=is_whole, tag=reply["ETag"])
 
         for _ in range(_MOST_TORN_WRITES):
+            condition = {"IfMatch": tag} if tag else {"IfNoneMatch": "*"}
             try:
-                _despite(_Collision, lambda: self._call(key, write))
-            except _NoConditions:
-                log.warning("%s has no conditional writes. Let only one run at a time publish to it.", self.uri)
-                self._conditional = False
-                self._call(key, write)
+                tag = self._send(key, data, Metadata={_WRITE_ID: mark}, **condition)
             except Missing:
                 return False
             except _Conflict:
@@ -257,11 +288,61 @@ class S3Storage:
                     return False
                 if not standing.is_ours:
                     return False
-                if not standing.is_whole:  # a store that ignores the MD5 has kept a part of it
-                    condition = {"IfMatch": standing.tag}
-                    continue
+                tag = None if standing.is_whole else standing.tag
+            if tag is None:  # or else a store that ignores the MD5 has kept a part, which the next try replaces
+                return True
+        raise self._kept_tearing(key)
+
+    def _has_conditional_writes(self) -> bool:
+        with self._probing:
+            if self._conditional is None:
+                self._conditional = self._refuses_writes_that_must_fail()
+                if not self._conditional:
+                    log.warning("%s has no conditional writes. Let only one run at a time work on it.", self.uri)
+            return self._conditional
+
+    def _refuses_writes_that_must_fail(self) -> bool:
+        """Some stores say that they have no conditional writes. Others take the condition and ignore it."""
+        key = f"work/probe-{uuid.uuid4().hex}"
+        self._put(key, b"")
+        try:
+            for condition in ({"IfNoneMatch": "*"}, {"IfMatch": f'"{"0" * 32}"'}):
+                with suppress(_Conflict):
+                    self._send(key, b"", **condition)
+                    return False
             return True
-        raise StorageError(f"{self.uri}/{key}: S3 kept storing only a part of what was sent. Try again.")
+        except _NoConditions:
+            return False
+        finally:
+            self.delete([key])
+
+    def _put_and_see_who_stands(self, key: str, data: bytes | Path, tag: str | None) -> bool:
+        """`_put_if` without the store's help. Racing writers all write, wait for each other, and the last one wins.
+
+        An object also has the marks of those that it has replaced, so a write that another has built on has won too.
+        """
+
+        def tag_and_marks(client: S3Client) -> tuple[str, str]:
+            head = client.head_object(**self._at(key))
+            return head["ETag"], "".join(head["Metadata"].values())
+
+        def look() -> tuple[str | None, str]:
+            try:
+                return self._call(key, tag_and_marks)
+            except Missing:
+                return None, ""
+
+        standing_tag, marks = look()
+        if standing_tag != tag:
+            return False
+        mark = uuid.uuid4().hex
+        self._put(key, data, Metadata={_WRITE_ID: (mark + marks)[:_MARKS_CHARS]})
+        time.sleep(_SETTLE_SECONDS)
+        _, marks = look()
+        return mark in marks
+
+    def _kept_tearing(self, key: str) -> _Cut:
+        return _Cut(f"{self.uri}/{key}: S3 kept storing only a part of what was sent. Try again.")
 
     def _at(self, key: str) -> dict[str, Any]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
@@ -322,8 +403,11 @@ def _despite(passing: type[StorageError], work: Callable[[], T]) -> T:
 
 def _md5(data: bytes | Path) -> str:
     with opened(data) as stream:
-        md5 = hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False))
-    return base64.b64encode(md5.digest()).decode()
+        return hashlib.file_digest(stream, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
+def _size(data: bytes | Path) -> int:
+    return data.stat().st_size if isinstance(data, Path) else len(data)
 
 
 def _refusal(code: str) -> str:
