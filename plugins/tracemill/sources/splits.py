@@ -35,6 +35,11 @@ def is_split(word: str) -> bool:
     return split_named(word) in _WORDS
 
 
+def kind_of(split: str) -> str:
+    """`train`, `validation` or `test`. A split whose name doesn't tell, such as `chat`, is for training."""
+    return min(_splits(split), default="train")
+
+
 def _mentions(name: str, word: str) -> bool:
     return bool(re.search(rf"(?<![a-z]){re.escape(word.lower())}(?![a-z])", name.lower()))
 

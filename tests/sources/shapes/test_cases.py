@@ -409,6 +409,22 @@ def test_a_split_column_with_held_out_rows_needs_a_choice(rows):
         rows(*file)
 
 
+def test_a_split_column_counts_in_a_file_that_is_named_for_training_too(project, select):
+    def texts(*splits, **options):
+        project.prompts([{"prompt": split, "split": split} for split in splits], "train_sft.jsonl")
+        return select({"path": "train_sft.jsonl", **options}).texts
+
+    with pytest.raises(FatalError, match=r"its `split` column has test, train.*`where: \{split: NAME\}`"):
+        texts("train", "test")
+    assert texts("train", "dev", "math", split="train") == ["train", "math"]
+    assert texts("train", "test", split="train_sft") == ["train"]
+    assert texts("train", "test", split="train", where={"split": "test"}) == ["test"]
+    assert texts("train", "test", split="all") == ["train", "test"]
+    assert texts("math", "code") == ["math", "code"]
+    with pytest.raises(FatalError, match="held-out rows"):
+        texts(*"abcdefghijkl", "test")
+
+
 def test_a_benchmark_folder_that_has_a_training_split_must_name_its_own(project, rows):
     project.set(exclude=[{"path": str(CASES / "splits")}])
     with pytest.raises(UsageError, match="several splits"):

@@ -17,7 +17,7 @@ from tracemill.sources.shapes.detect import Shapes
 from tracemill.sources.shapes.found import Found
 from tracemill.sources.shapes.script import to_script
 from tracemill.sources.shapes.sglang_log import LogLines, is_log_line
-from tracemill.sources.splits import EVERY_SPLIT, split_named
+from tracemill.sources.splits import EVERY_SPLIT, is_split, kind_of, split_named
 from tracemill.sources.where import Where
 from tracemill.steps.stage.extent import LEAST_SAMPLED_ROWS
 
@@ -31,9 +31,8 @@ class ScriptReader:
         self.shapes = Shapes(source, text_only=benchmark)
         self.where = Where(source.where)
         self._split = None if located.has_split or source.split == EVERY_SPLIT else source.split
-        self.splits: set[str] = set()  # in a `split` column
-        chosen = benchmark or located.has_split or source.split or "split" in map(column_name, source.where)
-        self._may_mix_splits = bool(chosen)
+        self._splits: set[str] = set()  # in a `split` column
+        self._may_mix_splits = benchmark or source.split == EVERY_SPLIT or "split" in map(column_name, source.where)
         self._file = ""
         self._log_lines = LogLines()
         self._sampler: Sampler | None = None
@@ -66,11 +65,8 @@ class ScriptReader:
             raise BadRow(row.problem)
         if is_log_line(row.values):
             self._log_lines.sift(row.values)
-        if isinstance(split := row.values.get("split"), str) and len(self.splits) < 10:
-            self.splits.add(split_named(split))
-            self._refuse_mixed_splits()
-        if self._split and isinstance(split, str) and split_named(split) != split_named(self._split):
-            raise NotAPrompt("split")
+        if isinstance(split := row.values.get("split"), str):
+            self._sift_by_split(split_named(split))
         try:
             if not self.where.passes(row.values):
                 raise NotAPrompt("where")
@@ -79,11 +75,23 @@ class ScriptReader:
             raise Unreadable(str(error), f"{self.file}, row {row.position}") from None
         return found, to_script(found, self.source)
 
-    def _refuse_mixed_splits(self) -> None:
-        if not self._may_mix_splits and len(self.splits) > 1 and self.splits & {"validation", "test"}:
+    def _sift_by_split(self, split: str) -> None:
+        """Files of one split may have rows of others: the Hub calls any lone file `train`."""
+        if len(self._splits) < 10 or is_split(split):
+            self._splits.add(split)
+        if self._split and split != split_named(self._split):
+            raise NotAPrompt("split")
+        if self._split or self._may_mix_splits:
+            return
+        if self.source.split:
+            # The files are those of the split. Their column may as well name a subject, such as `math`.
+            if is_split(split) and split != kind_of(self.source.split):
+                raise NotAPrompt("split")
+        elif len(self._splits) > 1 and self._splits & {"validation", "test"}:
+            one = "`where: {split: NAME}`" if self._located.has_split else "`split: NAME`"
             raise Unreadable(
-                f"its `split` column has {', '.join(sorted(self.splits))}, so held-out rows would be trained on. "
-                f"Set the source's `split` to one of them, or `split: {EVERY_SPLIT}` to read every row"
+                f"its `split` column has {', '.join(sorted(self._splits))}, so held-out rows would be trained on. "
+                f"Give the source {one} with one of them, or `split: {EVERY_SPLIT}` to read every row"
             )
 
     @contextmanager
@@ -93,7 +101,7 @@ class ScriptReader:
             yield
         except Unreadable as error:
             raise FatalError(f"{kind} {self.source.label}, {error.file or self.file}: {error}.") from None
-        if self._split and split_named(self._split) != "train" and not self.splits:
+        if self._split and split_named(self._split) != "train" and not self._splits:
             raise FatalError(
                 f"{kind} {self.source.label} has no split {self._split!r}: neither its files' names nor a `split` "
                 "column tell of one. Remove `split` to read it whole."

@@ -264,12 +264,6 @@ class Stager:
         absent = [name for name in source.ignore_columns if column_name(name) not in self._columns.uses]
         if absent and not source.preset:
             found.append(f"`ignore_columns` names {', '.join(absent)}, which no row that was read has.")
-        splits = self._reader.splits
-        if "test" in splits and len(splits) > 1 and not source.split and "split" not in source.where:
-            found.append(
-                f"its `split` column has {', '.join(sorted(splits))}, and all are used. "
-                "`where: {split: train}` takes only those."
-            )
         return found
 
 
