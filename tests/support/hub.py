@@ -23,12 +23,14 @@ class Hub(ThreadingHTTPServer):
         self.redirects = {}
 
         self.failures = 0  # this many downloads get a 503
+        self.limits = lambda path, headers: None  # may return the headers of a 429 for a request
         self.tags = True  # files have an ETag
         self.ranges = True  # a Range header is honoured
         self.deep_listings = True  # a folder can be listed with its subfolders
 
         self.downloads = []  # the names of the files that were sent whole
         self.bytes_in_ranges = 0
+        self.requests_for_ranges = 0
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def push(self, repo, files):
@@ -55,6 +57,7 @@ class Handler(BaseHTTPRequestHandler):
         if hub.ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
             part = data[int(asked[1]) : int(asked[2]) + 1]
             hub.bytes_in_ranges += len(part)
+            hub.requests_for_ranges += 1
             return self.send(206, part, Content_Range=f"bytes {asked[1]}-{asked[2]}/{len(data)}")
         if self.command == "GET" and name != "README.md":
             if hub.failures:
@@ -68,6 +71,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         path = unquote(urlsplit(self.path).path)
+        if (limit := hub.limits(path, self.headers)) is not None:
+            return self.send(429, **limit)
         if path in hub.redirects:
             return self.send(302, Location=hub.redirects[path])
         if data := hub.web.get(self.path) or hub.web.get(path):

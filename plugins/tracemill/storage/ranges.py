@@ -2,15 +2,21 @@
 
 import io
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from dataclasses import dataclass
+from typing import Any, BinaryIO, cast
 
 
-def open_ranges(size: int, fetch: Callable[[int, int], bytes]) -> BinaryIO:
-    """`fetch(start, end)` returns the bytes from `start` up to, and without, `end`."""
-    return io.BufferedReader(_Ranges(size, fetch), buffer_size=1 << 18)
+@dataclass(frozen=True)
+class Ranges:
+    size: int
+    fetch: Callable[[int, int], bytes]  # the bytes from a start up to, and without, an end
+
+    def open(self, read_ahead: bool = True) -> BinaryIO:
+        stream = _Stream(self.size, self.fetch)
+        return io.BufferedReader(stream, buffer_size=1 << 18) if read_ahead else cast(BinaryIO, stream)
 
 
-class _Ranges(io.RawIOBase):
+class _Stream(io.RawIOBase):
     def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
         self._size = size
         self._fetch = fetch

@@ -34,7 +34,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait
 
 from tracemill.errors import FatalError, UsageError
 from tracemill.storage.base import Entry, Missing, StorageError, opened
-from tracemill.storage.ranges import open_ranges
+from tracemill.storage.ranges import Ranges
 from tracemill.storage.shutdown import unless_given_up
 
 if TYPE_CHECKING:
@@ -120,8 +120,11 @@ class S3Storage:
         return self._call(key, read)
 
     def open(self, key: str) -> BinaryIO:
+        return self.ranges(key).open()
+
+    def ranges(self, key: str) -> Ranges:
         size = self._call(key, lambda client: self._head(client, key)).size
-        return open_ranges(size, lambda start, end: self.get_tagged(key, Range=f"bytes={start}-{end - 1}")[0])
+        return Ranges(size, lambda start, end: self.get_tagged(key, Range=f"bytes={start}-{end - 1}")[0])
 
     def entry(self, key: str) -> Entry | None:
         try:

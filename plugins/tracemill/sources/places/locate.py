@@ -5,11 +5,12 @@ import hashlib
 import logging
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
-from functools import partial
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 from urllib.parse import parse_qsl, urlsplit
@@ -26,10 +27,11 @@ from tracemill.recipe.fields import without_secrets
 from tracemill.sources.formats.columnar import parquet_rows
 from tracemill.sources.formats.reader import Reader, blamed_on, format_of
 from tracemill.sources.formats.text import START_BYTES, refuse_web_page
-from tracemill.sources.places.downloads import download_to_file, downloaded, retrying, web_blocks, web_ranges
+from tracemill.sources.places.downloads import Downloads, RateLimited, web_blocks
 from tracemill.sources.rows import Row
-from tracemill.sources.splits import Chosen, of_split
+from tracemill.sources.splits import EVERY_SPLIT, Chosen, of_split
 from tracemill.storage import Storage
+from tracemill.storage.ranges import Ranges
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +61,7 @@ class SourceFile:
 
     name: str
     fetch: Callable[[], AbstractContextManager[Path]]
-    ranged: Callable[[], BinaryIO | None] = lambda: None  # for a remote file that can be read in parts
+    ranged: Callable[[], Ranges | None] = lambda: None  # for a remote file that can be read in parts
 
     @property
     def is_parquet(self) -> bool:
@@ -67,17 +69,18 @@ class SourceFile:
 
     def rows(self, reader: Reader, in_parts: bool) -> Iterator[Row]:
         """`in_parts`: the reader may stop early, so fetch a remote file only as far as it is read, if possible."""
-        if in_parts and self.is_parquet and (stream := self.ranged()):
-            with blamed_on(self.name), _unless_a_web_page(stream):
+        if in_parts and self.is_parquet and (ranges := self.ranged()):
+            with blamed_on(self.name), _unless_a_web_page(ranges.open()) as stream:
                 yield from parquet_rows(stream)
         else:
             with self.fetch() as path:
                 yield from reader.rows(path, self.name)
 
     @contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        if stream := self.ranged():
-            with _unless_a_web_page(stream):
+    def open(self, ranges: Ranges | None) -> Iterator[BinaryIO]:
+        """The file as Parquet: through `ranges`, or else fetched whole."""
+        if ranges:
+            with _unless_a_web_page(ranges.open(read_ahead=False)) as stream:
                 yield stream
         else:
             with self.fetch() as path, _unless_a_web_page(path.open("rb")) as stream:
@@ -108,15 +111,18 @@ class Located:
 Chooser = Callable[[list[str]], Chosen]
 
 
-def locate(source: Source, connections: Connections, hub_token: str | None, benchmark: bool = False) -> Located:
+def locate(
+    source: Source, connections: Connections, hub_token: str | None, stop: threading.Event, benchmark: bool = False
+) -> Located:
+    downloads = Downloads(stop)
     if source.path is None:
-        return _on_hub(source, hub_token)
+        return _on_hub(source, hub_token, downloads)
     choose = partial(of_split, source=source, benchmark=benchmark)
     if source.path.startswith("s3://"):
-        return _on_s3(source.path, source.connection, connections, choose)
+        return _on_s3(source.path, source.connection, connections, choose, downloads)
     if "://" in source.path:
         name = PurePosixPath(without_secrets(source.path)).name
-        return replace(_on_web(source.path), has_split=choose([name]).has_split)
+        return replace(_on_web(source.path, downloads), has_split=choose([name]).has_split)
     return _on_disk(source.path, choose)
 
 
@@ -187,7 +193,9 @@ def _unchanged(path: Path, modified: int) -> Iterator[Path]:
         raise TracemillError(f"{path} changed while it was being read. Run again once it is complete.")
 
 
-def _on_s3(uri: str, connection: str | None, connections: Connections, choose: Chooser) -> Located:
+def _on_s3(
+    uri: str, connection: str | None, connections: Connections, choose: Chooser, downloads: Downloads
+) -> Located:
     from tracemill.storage.s3 import S3Storage
 
     bucket, _, pattern = uri.removeprefix("s3://").rstrip("/").partition("/")
@@ -210,7 +218,9 @@ def _on_s3(uri: str, connection: str | None, connections: Connections, choose: C
     keys, has_split = _choose_paths(list(found), choose)
     files = [
         SourceFile(
-            key, fetch=partial(downloaded, key, partial(_s3_blocks, storage, key)), ranged=partial(storage.open, key)
+            key,
+            fetch=partial(downloads.whole, key, partial(_s3_blocks, storage, key)),
+            ranged=partial(storage.ranges, key),
         )
         for key in keys
     ]
@@ -223,12 +233,13 @@ def _s3_blocks(storage: Storage, key: str) -> Iterable[bytes]:
         yield from iter(partial(stream.read, 16 << 20), b"")
 
 
-def _on_web(url: str) -> Located:
+def _on_web(url: str, downloads: Downloads) -> Located:
     name = without_secrets(url)
+    kept = cache(partial(downloads.to_file, name, partial(web_blocks, url)))
     file = SourceFile(
         PurePosixPath(name).name,
-        fetch=partial(downloaded, name, partial(web_blocks, url)),
-        ranged=partial(web_ranges, url, {}),
+        fetch=lambda: nullcontext(Path(kept().name)),
+        ranged=partial(downloads.ranges, url, {}),
     )
     try:
         head = requests.head(url, allow_redirects=True, timeout=30)
@@ -238,9 +249,8 @@ def _on_web(url: str) -> Located:
         # A tag only tells one URL's versions apart. Many servers make it of the file's time and size.
         return Located(digest(_unsigned(url), _unsigned(head.url), tag), lambda: [file])
     # Without a strong tag, only the content tells whether the file has changed.
-    kept = download_to_file(name, partial(web_blocks, url))
-    copy = SourceFile(file.name, lambda: nullcontext(Path(kept.name)))
-    return Located(digest(file.name, _sha256(Path(kept.name))), lambda: [copy])  # the name tells the format
+    copy = SourceFile(file.name, file.fetch)
+    return Located(digest(file.name, _sha256(Path(kept().name))), lambda: [copy])  # the name tells the format
 
 
 def _unsigned(url: str) -> tuple[str, list[tuple[str, str]]]:
@@ -251,8 +261,9 @@ def _unsigned(url: str) -> tuple[str, list[tuple[str, str]]]:
     return without_secrets(url), query
 
 
-def _on_hub(source: Source, token: str | None) -> Located:
+def _on_hub(source: Source, token: str | None, downloads: Downloads) -> Located:
     from huggingface_hub import HfApi, hf_hub_download, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
     repo = str(source.hub)
@@ -264,9 +275,11 @@ def _on_hub(source: Source, token: str | None) -> Located:
             except TracemillError:
                 raise
             except Exception as error:  # the Hub client lets its transport's errors through
+                if isinstance(error, HfHubHTTPError) and error.response.status_code == 429:
+                    raise RateLimited("The Hub", error.response.headers) from None
                 raise hub_error(f"data set {repo}", error) from None
 
-        return retrying(once)
+        return downloads.retrying(once)
 
     commit = str(ask(lambda: HfApi(token=token).dataset_info(repo, revision=source.revision).sha))
 
@@ -280,7 +293,7 @@ def _on_hub(source: Source, token: str | None) -> Located:
         found = []
         for number, name in enumerate(names, 1):
             url = hf_hub_url(repo, name, repo_type="dataset", revision=commit)
-            ranged = partial(web_ranges, url, build_hf_headers(token=token))
+            ranged = partial(downloads.ranges, url, build_hf_headers(token=token))
             found.append(SourceFile(name, fetch=partial(fetch, name, number, len(names)), ranged=ranged))
         return found
 
@@ -299,6 +312,8 @@ def _split_files(source: Source, commit: str, token: str | None) -> list[str]:
         detail = " ".join(str(error).split())[:400]
         raise UsageError(f"Cannot open the data set {source.hub}: {detail} Check the source's `config`.") from None
     splits = {str(split): files for split, files in (builder.config.data_files or {}).items()}
+    if source.split == EVERY_SPLIT:
+        splits.setdefault(EVERY_SPLIT, list(dict.fromkeys(url for files in splits.values() for url in files)))
     if (split := source.split or "train") not in splits:
         raise UsageError(f"{source.hub} has no split {split!r}. Set `split` to one of: {', '.join(splits)}.")
     return [url.partition(f"@{commit}/")[2] for url in splits[split]]

@@ -36,8 +36,8 @@ def stage(run: Run, label: str) -> Staged:
     forgotten = read_forgotten(run.storage)
     if label in forgotten.sources:
         raise UsageError(f"The source {label} has been forgotten with `tracemill forget`. Take it out of the recipe.")
-    located = locate(source, run.connections, run.hub_token)
-    excluded = [locate(each, run.connections, run.hub_token, benchmark=True) for each in run.recipe.exclude]
+    located = locate(source, run.connections, run.hub_token, run.stop)
+    excluded = [locate(each, run.connections, run.hub_token, run.stop, benchmark=True) for each in run.recipe.exclude]
     folder = f"work/staged/{label}/{_fingerprint(run, source, [located, *excluded], forgotten)}"
     extent = extent_of(source, run.settings.limits, DatasetState(run.storage).notes())
     partial_name = f"part-{digest(extent, source.shuffle and source.seed)}"
