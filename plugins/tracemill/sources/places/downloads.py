@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -12,8 +13,6 @@ from typing import IO, TypeVar
 
 import requests
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential
-from urllib3.exceptions import InvalidHeader
-from urllib3.util import Retry
 
 from tracemill import home, scratch
 from tracemill.errors import Stopped, TracemillError, UsageError
@@ -46,9 +45,12 @@ def _seconds_asked(headers: Mapping[str, str]) -> float:
     limit = parse_ratelimit_headers(headers)
     if limit and not limit.remaining:  # the Hub sends this header with every answer
         return limit.reset_in_seconds
+    after = headers.get("Retry-After", "").strip()
+    if after.isdecimal():
+        return int(after)
     try:
-        return Retry().parse_retry_after(headers.get("Retry-After", "0"))
-    except InvalidHeader:
+        return max(0, parsedate_to_datetime(after).timestamp() - time.time())
+    except ValueError:
         return 0
 
 
