@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tracemill.errors import FatalError, TracemillError
 from tracemill.launch.address import Address
@@ -57,7 +58,8 @@ class HostGroup:
                 self._launchers = self._new_launchers(waiting.stop)
         if replica >= len(self._launchers):
             raise TracemillError(f"There are GPUs for only {len(self._launchers)} replicas now.")
-        return self._launchers[replica].ensure(waiting, revive)
+        address = self._launchers[replica].ensure(waiting, revive)
+        return replace(address, most_requests=self._hosts[0].most_requests(self.replicas))
 
     def claim(self, replica: int, owner: str, seconds: float | None) -> None:
         self._launchers[replica].claim(owner, seconds)

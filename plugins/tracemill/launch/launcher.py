@@ -271,7 +271,6 @@ class Launcher:
             addresses[0],
             start_id=states[0].start_id if len(states) == 1 else digest([state.start_id for state in states]),
             sides=tuple(addresses[1:]),
-            most_requests=route.most_requests,
             note_progress=self._note_progress,
         )
 

@@ -25,8 +25,6 @@ class LinkDropped(HostAway):
 class Route:
     """The way to some ports on a host. This class is the direct way, which needs no tunnel."""
 
-    most_requests: int | None = None
-
     def __init__(self, targets: Sequence[tuple[str, int]]) -> None:
         self.targets = list(targets)
         self.urls = [f"http://{authority(*target)}" for target in targets]
@@ -57,6 +55,10 @@ class Host:
 
     def route(self, targets: Sequence[tuple[str, int]]) -> Route:
         return Route(targets)
+
+    def most_requests(self, servers: int) -> int | None:
+        """How many requests at once the route to each of so many servers can carry, if there is a limit."""
+        return None
 
     def spawn(self, command: Sequence[str], errors: Any) -> subprocess.Popen[bytes]:
         """Run a command there, with pipes to it."""

@@ -128,17 +128,21 @@ class _Link:
     def _read(self) -> None:
         assert self._process.stdout
         with self._errors, self._process.stdout as pipe:
+            relayed = None
             for message in filter(None, map(wire.decode, pipe)):
+                if relayed := message.get("ended"):  # the status and the errors of a command behind a relay
+                    break
                 self._heard = time.monotonic()
                 self._greeted.set()
                 self._host.was_reached = True
                 self._take(message)
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_FAREWELL_SECONDS)
+                self._process.wait(0 if relayed else _FAREWELL_SECONDS)
             if self._greeted.is_set():
                 self._end(LinkDropped(f"The link to {self._host.name} has dropped."))
             else:
-                why = self._host.explain(self._process.returncode, written(self._errors))
+                status, said = relayed or (self._process.returncode, written(self._errors))
+                why = self._host.explain(status, said)
                 if isinstance(why, HostAway) and self._host.was_reached:
                     why = LinkDropped(str(why))
                 self._end(why)

@@ -29,6 +29,9 @@ class SlurmNode(LinkedHost):
     def route(self, targets: Sequence[tuple[str, int]]) -> Route:
         return self._login.route(targets)
 
+    def most_requests(self, servers: int) -> int | None:
+        return self._login.most_requests(servers)
+
 
 def nodes_of(job: Job, login: Host) -> list[SlurmNode]:
     """Each connects at its first call, and has to be closed."""

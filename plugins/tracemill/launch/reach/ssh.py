@@ -2,8 +2,10 @@
 
 import base64
 import io
+import json
 import os
 import re
+import secrets
 import selectors
 import shlex
 import shutil
@@ -24,6 +26,7 @@ from tracemill.errors import FatalError, TracemillError, UsageError
 from tracemill.launch.agent.network import authority
 from tracemill.launch.reach.hosts import HostAway, Route, piped
 from tracemill.launch.reach.link import LinkedHost, end_command, written
+from tracemill.launch.reach.master import Master, running_master
 from tracemill.recipe.connections import SshLogin
 
 _PACKAGE = Path(scratch.__file__).parent
@@ -36,12 +39,15 @@ _OPTIONS = (
     "RemoteCommand=none",
     "ForwardAgent=no",
     "ForwardX11=no",
-    "ControlMaster=no",  # use the user's shared connection if there is one, but never become it
+    "ControlPath=none",  # the user's shared connection is used only as a `Master`
 )
 # The remote shell sees only this and quoted words. All else travels on standard input.
 _START = 'for p in "$0" python3 python; do command -v "$p" >/dev/null && exec "$p" -c "$1"; done; exit 127'
 _READ_BOOTSTRAP = "import base64, sys; exec(base64.b64decode(sys.stdin.buffer.readline()))"
 _TUNNEL_SECONDS = 60
+_CANCEL_SECONDS = 5
+_TUNNEL_OPEN = "tunnel-open"
+_MOST_REQUESTS = 900  # on one connection: sshd holds a file for each, and its usual limit is 1,024
 
 
 def login_of(destination: str) -> SshLogin:
@@ -59,7 +65,7 @@ class SshHost(LinkedHost):
         super().__init__(login.host)
         if not shutil.which("ssh"):
             raise FatalError("server.launch.ssh needs the program ssh on this worker. Install OpenSSH's client.")
-        self._python = python
+        self._python = (python or "python3").removeprefix("~/")  # a command begins in the home folder
         self._files = ExitStack()
         self._opening_tunnel = threading.Lock()
         self._env = dict(os.environ) | {"SSH_ASKPASS_REQUIRE": "never"}
@@ -101,14 +107,38 @@ class SshHost(LinkedHost):
         self._env |= {"TRACEMILL_SSH_PASSWORD": login.password}
         return [*options, "NumberOfPasswordPrompts=1"]
 
-    def spawn(self, command: Sequence[str], errors: Any, forwards: Sequence[str] = ()) -> subprocess.Popen[bytes]:
+    def master(self) -> Master | None:
+        return running_master(self._by_hand, self.name)
+
+    def _own_connection(self, command: Sequence[str], forwards: Sequence[str] = ()) -> list[str]:
         # Forwards in the user's config would clash between our connections. Beside ours, they may fail.
         options = [f"-L{forward}" for forward in forwards] or ["-oClearAllForwardings=yes"]
-        return piped([*self._ssh, *options, "--", self.name, shlex.join(command)], self._env, errors)
+        return [*self._ssh, *options, "--", self.name, shlex.join(command)]
+
+    def _python_from_stdin(self) -> list[str]:
+        return ["sh", "-c", _START, self._python, _READ_BOOTSTRAP]
+
+    def spawn(self, command: Sequence[str], errors: Any) -> subprocess.Popen[bytes]:
+        master = self.master()
+        if master is None:
+            return piped(self._own_connection(command), self._env, errors)
+        token = secrets.token_hex(16)
+        relay = base64.b64encode((_PACKAGE / "launch/agent/scripts/relay.py").read_bytes()).decode()
+        order = json.dumps({"token": token, "command": list(command)})
+        relayed = master.relayed(shlex.join(self._python_from_stdin()), otherwise=self._own_connection(command))
+        process = piped(relayed, self._env | {"TRACEMILL_RELAY": f"{relay}\n{order}"}, errors)
+        assert process.stdin
+        process.stdin.write(f"{token}\n".encode())  # it leaves with the caller's first words
+        return process
+
+    def spawn_tunnel(self, forwards: Sequence[str], master: Master | None, errors: Any) -> subprocess.Popen[bytes]:
+        if master:
+            return piped(master.tunnel(forwards, _TUNNEL_OPEN), self._env, errors)
+        keep_open = ["sh", "-c", f"echo {_TUNNEL_OPEN}; exec cat >/dev/null"]
+        return piped(self._own_connection(keep_open, forwards), self._env, errors)
 
     def open(self, errors: IO[bytes]) -> tuple[subprocess.Popen[bytes], bytes]:
-        python = (self._python or "python3").removeprefix("~/")  # a command begins in the home folder
-        return self.spawn(["sh", "-c", _START, python, _READ_BOOTSTRAP], errors), _agent()
+        return self.spawn(self._python_from_stdin(), errors), _agent()
 
     def explain(self, status: int | None, said: str) -> TracemillError:
         by_hand = shlex.join([*self._by_hand, self.name])
@@ -123,6 +153,16 @@ class SshHost(LinkedHost):
                 f"The host key of {self.name}, or of its jump host, is not known. As the worker's user, run "
                 f"`{by_hand}` once and accept the key after checking it, or put it in the connection's host_key."
             )
+        if "administratively prohibited" in said or "Stdio forwarding request failed" in said:
+            return FatalError(
+                f"The sshd on {self.name} refuses to forward ports. Set AllowTcpForwarding to yes or local in its "
+                "sshd_config, and see that neither PermitOpen nor the key in authorized_keys restricts it."
+            )
+        if "Session open refused" in said and "Permission denied (" in said:
+            return FatalError(
+                f"Your shared connection to {self.name} has no session free (sshd's MaxSessions), and a new login is "
+                "refused. Close one of the shells or commands that use the connection."
+            )
         if refusal := re.search(r".*(Permission denied \(|Too many authentication failures).*", said):
             return FatalError(
                 f"{self.name} refuses the login ({refusal[0].strip()}). `{by_hand}` must work for the worker's user "
@@ -134,7 +174,7 @@ class SshHost(LinkedHost):
             return FatalError(self.said(own[1]))
         if status == 127:
             return FatalError(f"{self.name} has no python3 on its PATH. Install it, or set server.launch.python.")
-        if status not in (255, None) and status >= 0:  # 255 is a failure of ssh itself
+        if status not in (255, None) and status > 0:  # 255 is a failure of ssh itself
             return FatalError(f"tracemill's agent does not start on {self.name}: {' '.join(lines[-3:])}")
         cause = next((line for line in lines if line.startswith(("ssh: ", "channel "))), lines[-1]).strip()
         return HostAway(f"Cannot reach {self.name} ({cause}). See that it is up, and that `{by_hand}` works.")
@@ -142,6 +182,9 @@ class SshHost(LinkedHost):
     def route(self, targets: Sequence[tuple[str, int]]) -> Route:
         with self._opening_tunnel:  # sshd drops some logins when over ten are under way
             return _Tunnel(self, targets)
+
+    def most_requests(self, servers: int) -> int:
+        return _MOST_REQUESTS // servers if self.master() else _MOST_REQUESTS
 
     def close(self) -> None:
         super().close()
@@ -151,16 +194,16 @@ class SshHost(LinkedHost):
 class _Tunnel(Route):
     """Local ports that lead to the host's. It ends with this process, whose pipe it is reading."""
 
-    most_requests = 900  # sshd holds a file for each, and its usual limit is 1,024
-
     def __init__(self, host: SshHost, targets: Sequence[tuple[str, int]]) -> None:
         self.targets = list(targets)
+        self._host = host
+        self._master = host.master()
         with ExitStack() as stack:
             ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in targets]
         self.urls = [f"http://127.0.0.1:{port}" for port in ports]
         forwards = [f"127.0.0.1:{port}:{authority(*target)}" for port, target in zip(ports, targets, strict=True)]
         with tempfile.TemporaryFile() as errors:
-            self._process = host.spawn(["sh", "-c", "echo tunnel-open; exec cat >/dev/null"], errors, forwards)
+            self._process = host.spawn_tunnel(forwards, self._master, errors)
             try:
                 self._prove(host, errors)
             except BaseException:
@@ -173,7 +216,7 @@ class _Tunnel(Route):
         said = b""
         with selectors.DefaultSelector() as selector:
             selector.register(output, selectors.EVENT_READ)
-            while b"tunnel-open" not in said:
+            while _TUNNEL_OPEN.encode() not in said:
                 more = os.read(output, 4096) if selector.select(_TUNNEL_SECONDS) else b""
                 if not more:
                     raise host.explain(None, written(errors))
@@ -184,16 +227,18 @@ class _Tunnel(Route):
             probe.sendall(b"GET /v1/models HTTP/1.0\r\n\r\n")
             probe.recv(1)
         if "administratively prohibited" in written(errors):
-            raise FatalError(
-                f"The sshd on {host.name} refuses to forward ports. Set AllowTcpForwarding to yes or local in its "
-                "sshd_config, and see that the key in authorized_keys is not restricted."
-            )
+            raise host.explain(None, written(errors))
 
     @property
     def works(self) -> bool:
+        if self._master and self._host.master() != self._master:
+            return False
         return self._process.returncode is None
 
     def close(self) -> None:
+        if self._master:  # the command has to cancel its forwards
+            with suppress(OSError, ValueError, subprocess.TimeoutExpired):
+                self._process.communicate(b"\n", _CANCEL_SECONDS)
         end_command(self._process)
         for pipe in filter(None, (self._process.stdin, self._process.stdout)):
             pipe.close()
