@@ -34,7 +34,7 @@ def sglang_load(answer: dict[str, Any]) -> Load | None:
     ranks = answer.get("loads")
     if not ranks:
         return None
-    waiting = sum(rank.get("num_waiting_reqs", 0) for rank in ranks)
+    waiting = sum(map(_waiting, ranks))
     return Load(
         requests=waiting + sum(rank.get("num_running_reqs", 0) for rank in ranks),
         waiting=waiting,
@@ -43,6 +43,12 @@ def sglang_load(answer: dict[str, Any]) -> Load | None:
         started=answer.get("process_start_time"),
         counters=[rank.get(name) for rank in ranks for name in _PROGRESS_COUNTERS],
     )
+
+
+def _waiting(rank: dict[str, Any]) -> int:
+    """A prefill server also counts requests that await a decode slot. It has no work to do for those yet."""
+    awaiting_decode = (rank.get("disaggregation") or {}).get("prefill_bootstrap_queue_reqs", 0)
+    return int(max(0, rank.get("num_waiting_reqs", 0) - awaiting_decode))
 
 
 class HangClock:
