@@ -24,8 +24,10 @@ log = logging.getLogger(__name__)
 
 _RENEW_SECONDS = 10
 _LAG_SECONDS = 3  # between the end of a job's processes and Slurm's saying so
-_ASKS_TOO_MUCH = "Hold the time, nodes and account in server.launch.slurm against `scontrol show partition`."
-_NEVER_STARTS = ("PartitionTimeLimit", "PartitionNodeLimit", "PartitionConfig", "BadConstraints", "InvalidAccount")
+_SEE_THE_LIMITS = (
+    "Hold server.launch.slurm and server.launch.nodes against `scontrol show partition`, `sacctmgr show qos` and "
+    "`sacctmgr show assoc`."
+)
 
 
 class _RunningJob(NamedTuple):
@@ -100,6 +102,8 @@ class SlurmGroup:
             while job is None or not job.nodes:
                 if job is None or job.ended:
                     self._submit(job, waiting.stop)
+                elif job.asks_too_much:
+                    self._sbatch()
                 else:
                     self._pause_in_queue(job, waiting)
                 job = self._claim_job()
@@ -112,8 +116,8 @@ class SlurmGroup:
             return self._running
 
     def _pause_in_queue(self, job: Job, waiting: Waiting) -> None:
-        if job.reason in _NEVER_STARTS:
-            raise UsageError(f"Slurm will never start job {job.id} ({job.reason}). {_ASKS_TOO_MUCH}")
+        if job.hopeless:
+            raise UsageError(f"Slurm will never start job {job.id} ({job.reason}). {_SEE_THE_LIMITS}")
         news = f"Waiting in Slurm's queue with job {job.id}: {job.state.lower()}"
         if job.state == "PENDING":
             news += f" for {duration(job.waited)}"
@@ -143,8 +147,13 @@ class SlurmGroup:
         else:
             self._prepare_on_the_login_node(stop)
         self._claim_job()  # preparing takes long, and a teardown may have released the claim meanwhile
-        self._login.call(slurm.submit, self._key, self._topology.model.path, job_options(self._topology.launch))
+        self._sbatch()
         self._jobs_without_progress += 1
+
+    def _sbatch(self) -> None:
+        launch = self._topology.launch
+        assert launch.slurm
+        self._login.call(slurm.submit, self._key, self._topology.model.path, job_options(launch), launch.slurm.gpus)
 
     def _prepare_on_the_login_node(self, stop: threading.Event) -> None:
         """So that a mistake doesn't cost a wait in the queue, nor a download the job's time."""

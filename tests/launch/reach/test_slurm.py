@@ -1,12 +1,13 @@
 """Launching under a real Slurm, from its login node or through it."""
 
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.project import TRACEMILL, cli, questions, wait_for
+from tests.support.project import TRACEMILL, cli, not_in_ci, questions, wait_for
 from tracemill.errors import TracemillError, UsageError
 from tracemill.launch.host_refs import remembered
 from tracemill.steps.run import current_run
@@ -77,11 +78,64 @@ def test_jobs_that_end_before_anything_is_generated_are_bounded(remote, hosts, s
     hosts.assert_nothing_is_left()
 
 
+def test_a_job_in_a_hidden_partition_is_seen_and_cancelled(remote, hosts, slurm):
+    hosts.folder.chmod(0o711)
+    (squeue := hosts.folder / "login/bin/squeue").write_text(  # root would see every partition
+        f'#!/bin/sh\nexec setpriv --reuid=65534 {shutil.which("squeue")} "$@"\n'
+    )
+    squeue.chmod(0o755)
+    try:
+        project = remote(["login"], slurm={"partition": "hidden"})
+        project.run()
+    finally:
+        squeue.unlink()
+    project.assert_matches(project.ledger(), 5)
+    assert len(slurm("squeue", "-h", "--states=all", "--partition=hidden").splitlines()) == 1 and not slurm.jobs()
+
+
+@pytest.mark.parametrize(
+    ("job", "given"),
+    [
+        ({"gpus": 2}, "8 32000M"),
+        ({"gpus": 4, "partition": "less-memory"}, "4 16000M"),
+        not_in_ci({"gpus": 4, "partition": "few-cpus"}, "8 32000M"),
+        not_in_ci({"gpus": 4, "partition": "least-memory"}, "1 1000M"),
+        not_in_ci({"gpus": 2, "args": {"cpus_per_gpu": 3, "mem_per_cpu": 500}}, "6 500M"),
+    ],
+)
+def test_a_job_gets_as_much_of_its_gpus_share_of_the_node_as_it_may(remote, hosts, slurm, job, given):
+    for name in ("gpu1", "gpu2"):
+        hosts.give_gpus(name, 4)
+    project = remote(["login"], slurm=job)
+    cli("server", "start", project.path)
+    assert slurm("squeue", "-h", "-o%C %m").strip() == given
+    cli("server", "stop")
+    assert not slurm.jobs()
+
+
+def test_a_job_waits_out_maintenance_and_a_limit_of_only_one_of_its_partitions(remote, hosts, slurm, caplog):
+    caplog.set_level("INFO")
+    slurm("scontrol", "update", "NodeName=gpu2", "State=DRAIN", "Reason=maintenance")
+    project = remote(["login"], slurm={"partition": "gpu,one-node"}, nodes=2, args={"tp_size": 2})
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(project.run)
+        try:
+            wait_for(lambda: running.done() or "because of PartitionNodeLimit" in caplog.text, 90)
+        finally:
+            slurm("scontrol", "update", "NodeName=gpu2", "State=RESUME")
+        running.result()
+    project.assert_matches(project.ledger(), 5)
+
+
 @pytest.mark.parametrize(
     ("launch", "message"),
     [
         ({"slurm": {"partition": "nope"}}, "Slurm refuses the job.*invalid partition"),
         ({"slurm": {"time": "2d"}}, r"never start job \d+ \(Partition"),
+        ({"slurm": {"partition": "one-node"}, "nodes": 2, "args": {"tp_size": 2}}, "never start.*PartitionNodeLimit"),
+        ({"slurm": {}, "nodes": 3, "args": {"tp_size": 3}}, "never start.*PartitionNodeLimit"),
+        ({"slurm": {"partition": "less-memory", "memory": "30G"}}, "never start.*MaxMemPerLimit"),
+        ({"slurm": {"gpus": 5}}, "Slurm refuses the job.*configuration is not available"),
         ({"slurm": {}, "args": {"tp_sise": 2}}, "no such flag"),
     ],
 )

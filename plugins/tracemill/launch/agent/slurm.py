@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import re
 import secrets
 import shlex
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 
 from tracemill import home
 from tracemill.errors import FatalError, TracemillError, UsageError
+from tracemill.launch.agent import allocation
 from tracemill.launch.agent.claims import Claim, Claims, titles
 from tracemill.launch.agent.environment import inherited, own_command
 from tracemill.launch.agent.folder import FORMAT, locked, tail, write_json
@@ -41,7 +43,7 @@ _END_STATES = (
 )
 _CANCEL_SECONDS = 90
 # A job keeps the environment that it was submitted in. Secrets reach the server through the agent instead.
-_WITHHELD = re.compile(r"^(SLURM_(?!CONF$)|SQUEUE_|SCANCEL_|TRACEMILL_HOST_FOLDER)|(KEY|SECRET|PASSWORD|TOKEN)$")
+_WITHHELD = re.compile(r"^(SLURM_(?!CONF$)|S(QUEUE|CANCEL|INFO)_|TRACEMILL_HOST_FOLDER)|(KEY|SECRET|PASSWORD|TOKEN)$")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Job:
     model: str
     state: str  # in Slurm's words, as is the reason
     reason: str
+    hopeless: bool  # it is pending, and Slurm will never start it
+    share: float  # one of `allocation.SHARES`
     waited: float  # seconds since it was submitted
     claims: list[Claim]
     log_tail: str
@@ -60,6 +64,11 @@ class Job:
     @property
     def ended(self) -> bool:
         return self.state in _END_STATES
+
+    @property
+    def asks_too_much(self) -> bool:
+        """Whether a limit holds it back that a smaller share of CPUs and memory may pass."""
+        return self.state == "PENDING" and allocation.should_shrink(self.share, self.reason, self.hopeless)
 
 
 @dataclass(frozen=True)
@@ -114,28 +123,46 @@ def release_job_claim(key: str, owner: str) -> None:
     _claims(home.folder("jobs", key)).release(owner)
 
 
-def submit(key: str, model: str, options: list[str]) -> None:
-    """Submit a job, unless one with this key is queued or running."""
+def submit(key: str, model: str, options: list[str], gpus: int) -> None:
+    """Submit a job, unless one with this key is queued or running. One that asks too much is replaced."""
     folder = home.folder("jobs", key)
     with locked(folder / ".lock"):
-        if _active_jobs([folder]):
+        last = next(iter(_active_jobs([folder])), None)
+        if last and not last.asks_too_much:
             return
         name = f"tracemill-{secrets.token_hex(6)}"
-        on_each_node = ["srun", "--overlap", "--whole", "--cpu-bind=none", "--ntasks-per-node=1", "--kill-on-bad-exit"]
-        command = [*on_each_node, *own_command("job", "run", name, str(folder))]
-        script = f"#!/bin/sh\nexec {shlex.join(command)}\n"
-        ours = [f"--job-name={name}", f"--output={folder / 'job.log'}", f"--chdir={folder}", "--export=ALL"]
-        answer = _run("sbatch", *options, *ours, "--no-requeue", "--parsable", given=script)
-        if answer.returncode:
-            said = " ".join(answer.stderr.split())
-            message = f"Slurm refuses the job. {said}. Check server.launch.slurm."
-            if re.search(r"Unable to contact|timed out|temporarily", said):
-                raise TracemillError(message)
-            raise UsageError(message)
-        job_id = answer.stdout.split()[-1].partition(";")[0]
+        nodes = _ask("sinfo", "--Node", f"--format={allocation.NODE_FORMAT}") if gpus else ""
+        for share in [share for share in allocation.SHARES if last is None or share < last.share]:
+            sizes = allocation.share_options(nodes, gpus, share, options, os.environ)
+            try:
+                job_id = _sbatch([*options, *sizes], name, folder)
+                break
+            except UsageError:
+                if not sizes:
+                    raise
         saved = {"format_version": FORMAT, "id": job_id, "name": name, "model": model, "submitted": time.time()}
-        write_json(folder / "job.json", saved)
-        log.info("Submitted Slurm job %s; its log is %s", job_id, folder / "job.log")
+        write_json(folder / "job.json", saved | {"share": share if sizes else 0})
+        if last:  # only now, so that no other task finds the launch without a job
+            _run("scancel", last.id)
+            log.info("Cancelled Slurm job %s, which was held back by %s", last.id, last.reason)
+        with_sizes = f" with {' '.join(sizes)}" if sizes else ""
+        log.info("Submitted Slurm job %s%s; its log is %s", job_id, with_sizes, folder / "job.log")
+
+
+def _sbatch(options: list[str], name: str, folder: Path) -> str:
+    """Returns the job's id."""
+    on_each_node = ["srun", "--overlap", "--whole", "--cpu-bind=none", "--ntasks-per-node=1", "--kill-on-bad-exit"]
+    command = [*on_each_node, *own_command("job", "run", name, str(folder))]
+    script = f"#!/bin/sh\nexec {shlex.join(command)}\n"
+    ours = [f"--job-name={name}", f"--output={folder / 'job.log'}", f"--chdir={folder}", "--export=ALL"]
+    answer = _run("sbatch", *options, *ours, "--no-requeue", "--parsable", given=script)
+    if answer.returncode:
+        said = " ".join(answer.stderr.split())
+        message = f"Slurm refuses the job. {said}. Check server.launch.slurm."
+        if re.search(r"Unable to contact|timed out|temporarily", said):
+            raise TracemillError(message)
+        raise UsageError(message)
+    return answer.stdout.split()[-1].partition(";")[0]
 
 
 def release_job(key: str, owner: str | None) -> None:
@@ -200,6 +227,8 @@ def _job(folder: Path) -> Job | None:
         model=saved["model"],
         state=queued.state,
         reason=queued.reason,
+        hopeless=queued.hopeless,
+        share=saved.get("share", 0),
         waited=time.time() - saved["submitted"],
         claims=_claims(folder).live(),
         log_tail=tail(folder / "job.log", 15),
@@ -219,6 +248,7 @@ class _Queued(NamedTuple):
     state: str
     reason: str
     nodes: list[str]
+    hopeless: bool = False
 
 
 _NOT_QUEUED = _Queued(_FORGOTTEN, reason="", nodes=[])
@@ -226,15 +256,32 @@ _NOT_QUEUED = _Queued(_FORGOTTEN, reason="", nodes=[])
 
 def _ask_squeue(job_id: str, name: str) -> _Queued:
     # By name as well as by id, since a cluster that has lost its state counts from 1 again.
-    answer = _run("squeue", "--noheader", "--states=all", f"--name={name}", "--format=%i|%T|%r|%N")
-    if answer.returncode:
-        raise TracemillError(f"Slurm does not answer: {answer.stderr.strip()}")
-    for line in answer.stdout.splitlines():
-        listed_id, state, reason, node_list = line.split("|")
+    for line in _ask("squeue", "--states=all", f"--name={name}", "--format=%i|%T|%r|%N|%P|%D").splitlines():
+        listed_id, state, reason, node_list, partition, node_count = line.split("|")
         if listed_id == job_id:
             nodes = _run("scontrol", "show", "hostnames", node_list).stdout.split() if state == "RUNNING" else []
-            return _Queued(state, reason, nodes)
+            hopeless = state == "PENDING" and _is_hopeless(reason, partition, node_count)
+            return _Queued(state, reason, nodes, hopeless)
     return _NOT_QUEUED
+
+
+def _is_hopeless(reason: str, partition: str, node_count: str) -> bool:
+    if "," in partition:  # the reason is that of only one of the job's partitions
+        return False
+    if reason != "PartitionNodeLimit":
+        return allocation.never_starts(reason)
+    # That reason can also mean that nodes are down or drained for now.
+    groups = [line.split("|") for line in _ask("sinfo", f"--partition={partition}", "--format=%s|%D").splitlines()]
+    total = sum(int(count) for _, count in groups)
+    return bool(groups) and not allocation.partition_allows(int(node_count), groups[0][0], total)
+
+
+def _ask(program: str, *options: str) -> str:
+    """What squeue or sinfo lists. Without --all, they leave out hidden partitions and the jobs in them."""
+    answer = _run(program, "--all", "--noheader", *options)
+    if answer.returncode:
+        raise TracemillError(f"Slurm does not answer: {answer.stderr.strip()}")
+    return answer.stdout
 
 
 def _run(*command: str, given: str = "") -> subprocess.CompletedProcess[str]:
