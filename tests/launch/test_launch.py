@@ -233,6 +233,20 @@ def test_a_death_during_start_fails_at_once_with_the_log_and_the_cause(project, 
     assert_nothing_is_left()
 
 
+def test_the_wait_for_a_server_shows_its_stage(project, caplog, monkeypatch):
+    caplog.set_level("INFO")
+    monkeypatch.setattr("tracemill.launch.waiting._REPORT_SECONDS", 0)
+    (loading := project.folder / "loading").touch()
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(project.launch({"loading_file": str(loading)}).run)
+        try:
+            wait_for(lambda: "Waiting for SGLang: loading weights" in caplog.text, 120)
+        finally:
+            loading.unlink()
+        running.result()
+    assert "server_args" not in caplog.text
+
+
 def test_a_server_that_is_never_ready_is_stopped(project):
     with pytest.raises(TracemillError, match="ready_timeout"):
         project.launch({"load_seconds": 600}, ready_timeout=1).run()

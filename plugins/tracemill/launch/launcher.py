@@ -1,7 +1,6 @@
 """Start or adopt one server's processes, and keep them up while a task uses them."""
 
 import logging
-import re
 import threading
 import time
 from collections.abc import Sequence
@@ -255,7 +254,7 @@ class Launcher:
         which = "SGLang" if process.role == "server" else f"SGLang ({process.role})"
         if host_name := self._host(process).name:
             which += f" on {host_name}"
-        return f"Waiting for {which}: {_activity(reports[index].log_tail)}"
+        return f"Waiting for {which}: {reports[index].stage}"
 
     def _address(self, reports: list[Report]) -> Address:
         key = self._key(reports[0])
@@ -330,11 +329,3 @@ def _follows(report: Report, head: State) -> bool:
 
 def _gpu_uuids(process: PlannedProcess) -> list[str]:
     return [gpu.uuid for gpu in process.gpus]
-
-
-def _activity(log_tail: str) -> str:
-    """The last line of SGLang's log that tells how far it is: a time-stamped one, or a progress bar."""
-    for line in reversed(log_tail.splitlines()):
-        if (line.startswith("[") or "%" in line) and "HTTP/1.1" not in line:
-            return re.sub(r"^\[.*?\] ", "", line)[:100]
-    return "starting"

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field, replace
 
 from tracemill import home
 from tracemill.errors import FatalError, Stopped, TracemillError
-from tracemill.launch.agent import gpus, network, processes
+from tracemill.launch.agent import diagnosis, gpus, network, processes
 from tracemill.launch.agent.claims import Claim, titles
 from tracemill.launch.agent.environment import Interpreter, own_command
 from tracemill.launch.agent.folder import (
@@ -48,6 +48,7 @@ class Report:
     log_written: float
     log_tail: str
     api_key: str | None = field(repr=False)  # None unless it runs
+    stage: str = "starting"  # how far it is, while it is not ready
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ def _report(folder: ServerFolder, lines: int) -> Report:
         log_written=folder.log.stat().st_mtime if folder.log.exists() else 0,
         log_tail=tail(folder.log, lines) if lines else "",
         api_key=folder.key() if running else None,
+        stage=diagnosis.stage(folder.log) if lines and not ready else "starting",
     )
 
 

@@ -34,6 +34,7 @@ if script.pop("ignore_sigterm", False):
 subprocess.Popen(["sleep", "600"])  # as SGLang has its scheduler
 if last_words := script.pop("die", os.environ.get("DIE")):
     sys.exit(last_words)
+print("[start] Load weight begin.")
 time.sleep(script.pop("load_seconds", 0))
 loading_file = Path(script.pop("loading_file", "/nonexistent"))
 while loading_file.exists():
