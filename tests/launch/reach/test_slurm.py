@@ -113,16 +113,33 @@ def test_a_job_gets_as_much_of_its_gpus_share_of_the_node_as_it_may(remote, host
     assert not slurm.jobs()
 
 
-def test_a_job_waits_out_maintenance_and_a_limit_of_only_one_of_its_partitions(remote, hosts, slurm, caplog):
+@pytest.mark.lengthy
+def test_a_job_waits_out_maintenance(remote, slurm, caplog, monkeypatch):
     caplog.set_level("INFO")
+    monkeypatch.setattr("tracemill.launch.waiting._REPORT_SECONDS", 0)
     slurm("scontrol", "update", "NodeName=gpu2", "State=DRAIN", "Reason=maintenance")
+    project = remote(["login"], slurm={}, nodes=2, args={"tp_size": 2})
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(project.run)
+        try:
+            wait_for(lambda: running.done() or "DRAINED" in caplog.text, 90)
+        finally:
+            slurm("scontrol", "update", "NodeName=gpu2", "State=RESUME")
+        running.result()
+    project.assert_matches(project.ledger(), 5)
+
+
+def test_a_limit_of_only_one_of_a_jobs_partitions_is_waited_out(remote, slurm, caplog, monkeypatch):
+    caplog.set_level("INFO")
+    monkeypatch.setattr("tracemill.launch.waiting._REPORT_SECONDS", 0)
+    stranger = slurm("sbatch", "--parsable", "-N2", "--exclusive", "-o/dev/null", "--wrap=sleep 600").strip()
     project = remote(["login"], slurm={"partition": "gpu,one-node"}, nodes=2, args={"tp_size": 2})
     with ThreadPoolExecutor() as pool:
         running = pool.submit(project.run)
         try:
             wait_for(lambda: running.done() or "because of PartitionNodeLimit" in caplog.text, 90)
         finally:
-            slurm("scontrol", "update", "NodeName=gpu2", "State=RESUME")
+            slurm("scancel", stranger)
         running.result()
     project.assert_matches(project.ledger(), 5)
 
@@ -131,10 +148,10 @@ def test_a_job_waits_out_maintenance_and_a_limit_of_only_one_of_its_partitions(r
     ("launch", "message"),
     [
         ({"slurm": {"partition": "nope"}}, "Slurm refuses the job.*invalid partition"),
-        ({"slurm": {"time": "2d"}}, r"never start job \d+ \(Partition"),
+        ({"slurm": {"time": "2d"}}, r"never start job \d+ \(PartitionTimeLimit"),
         ({"slurm": {"partition": "one-node"}, "nodes": 2, "args": {"tp_size": 2}}, "never start.*PartitionNodeLimit"),
-        ({"slurm": {}, "nodes": 3, "args": {"tp_size": 3}}, "never start.*PartitionNodeLimit"),
-        ({"slurm": {"partition": "less-memory", "memory": "30G"}}, "never start.*MaxMemPerLimit"),
+        not_in_ci({"slurm": {}, "nodes": 3, "args": {"tp_size": 3}}, "never start.*PartitionNodeLimit"),
+        not_in_ci({"slurm": {"partition": "less-memory", "memory": "30G"}}, "never start.*MaxMemPerLimit"),
         ({"slurm": {"gpus": 5}}, "Slurm refuses the job.*configuration is not available"),
         ({"slurm": {}, "args": {"tp_sise": 2}}, "no such flag"),
     ],

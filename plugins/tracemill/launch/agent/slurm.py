@@ -42,6 +42,7 @@ _END_STATES = (
     _FORGOTTEN,
 )
 _CANCEL_SECONDS = 90
+_SCHEDULER_SECONDS = 90  # by default it looks at every job once a minute
 # A job keeps the environment that it was submitted in. Secrets reach the server through the agent instead.
 _WITHHELD = re.compile(r"^(SLURM_(?!CONF$)|S(QUEUE|CANCEL|INFO)_|TRACEMILL_HOST_FOLDER)|(KEY|SECRET|PASSWORD|TOKEN)$")
 
@@ -219,6 +220,9 @@ def _job(folder: Path) -> Job | None:
     except FileNotFoundError:
         return None
     queued = _NOT_QUEUED if saved.get("ended") else _ask_squeue(saved["id"], saved["name"])
+    waited = time.time() - saved["submitted"]
+    if queued.reason == "PartitionConfig" and waited < _SCHEDULER_SECONDS:  # the scheduler will say which limit it is
+        queued = queued._replace(reason="None", hopeless=False)
     step = ["srun", f"--jobid={saved['id']}", "--overlap", "--nodes=1", "--ntasks=1", "--gres=none", "--quiet"]
     attach = own_command("job", "attach", saved["name"])
     job = Job(
@@ -229,7 +233,7 @@ def _job(folder: Path) -> Job | None:
         reason=queued.reason,
         hopeless=queued.hopeless,
         share=saved.get("share", 0),
-        waited=time.time() - saved["submitted"],
+        waited=waited,
         claims=_claims(folder).live(),
         log_tail=tail(folder / "job.log", 15),
         nodes={node: [*step, f"--nodelist={node}", *attach] for node in queued.nodes},
@@ -271,9 +275,9 @@ def _is_hopeless(reason: str, partition: str, node_count: str) -> bool:
     if reason != "PartitionNodeLimit":
         return allocation.never_starts(reason)
     # That reason can also mean that nodes are down or drained for now.
-    groups = [line.split("|") for line in _ask("sinfo", f"--partition={partition}", "--format=%s|%D").splitlines()]
-    total = sum(int(count) for _, count in groups)
-    return bool(groups) and not allocation.partition_allows(int(node_count), groups[0][0], total)
+    rows = [line.split("|") for line in _ask("sinfo", "--Node", "--format=%R|%s").splitlines()]
+    sizes = [size for name, size in rows if name == partition]  # once for each of its nodes
+    return bool(sizes) and not allocation.partition_allows(int(node_count), sizes[0], total=len(sizes))
 
 
 def _ask(program: str, *options: str) -> str:
