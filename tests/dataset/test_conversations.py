@@ -10,8 +10,9 @@ from tenacity import wait_none
 from tests.support import scripted
 from tests.support.project import cli, last_user_turn, not_in_ci
 from tracemill.client.backends.faults import patiently
-from tracemill.dataset import journal
+from tracemill.dataset import journal, prune
 from tracemill.dataset.journal.files import encode_segment
+from tracemill.recipe.connections import Connections
 from tracemill.steps.generate import generate
 from tracemill.steps.pipeline import conclude
 from tracemill.steps.serve import start_server
@@ -248,6 +249,21 @@ def test_a_reply_whose_parser_stays_away_is_kept_and_parsed_by_the_next_run(proj
     project.run()
     assert not project.reasons() and project.manifest.statistics.endings == {"complete": 2}
     assert ["result of weather" in request["text"] for request in server.requests[2:]] == [True]  # the next turn
+
+
+@pytest.mark.parametrize("then", ["nothing", "a run of other prompts"])
+def test_prune_spares_a_reply_that_waits_for_its_parser(project, server, impatient, monkeypatch, then):
+    monkeypatch.setattr(prune, "QUIET_SECONDS", 0)
+    server.b.respond = first_turn(f"<think>Hm</think>{qwen_calls('weather')}")
+    project.prompts([tool_chat("weather"), "Plain"]).set(validate=LENIENT)
+    with_the_parser_away(project, server)
+    spending = project.manifest.spending
+    if then != "nothing":
+        project.prompts(["Plain"]).run()
+    prune.prune(project.recipe, Connections(), apply=True, generations=True)
+    project.prompts([tool_chat("weather"), "Plain"]).run()
+    assert ["result of weather" in request["text"] for request in server.requests[2:]] == [True]  # the next turn
+    assert spending.published + spending.unfinished == sum(len(entry["output"]) for entry in server.ledger[:2])
 
 
 def test_a_call_that_a_sound_parser_fails_on_in_two_runs_is_invalid(project, server, impatient, monkeypatch):

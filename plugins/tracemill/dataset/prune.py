@@ -142,7 +142,9 @@ def _plan(storage: Storage, retention: Retention, generations: bool, beside_a_ru
     if all(tree.has_run_file(run, "plan.json") for run in unfinished):  # else one may be staging
         going = pruning.doomed.get("plans of old runs", {})
         doom("staged copies of old sources", _unused_staged_files(storage, tree, going))
-    unused = _unused_generations(storage, tree, kept, live_runs)
+    spendings = [version.manifest.spending for version in opened if version.name in kept]
+    has_waiting = any(spending and spending.unfinished for spending in spendings)
+    unused = _unused_generations(storage, tree, kept, live_runs, has_waiting=has_waiting)
     pruning.unused_generation_bytes = sum(tree.entries[key].size for key in unused)
     if generations:
         doom("generations that nothing kept uses", unused)
@@ -219,10 +221,15 @@ def _unfinished(storage: Storage, tree: _Tree, runs: dict[str, list[str]]) -> li
     return [run for run in runs if not tree.has_run_file(run, "outcome.json") and not is_over(run)]
 
 
-def _unused_generations(storage: Storage, tree: _Tree, versions: set[str], runs: set[str]) -> list[str]:
-    """The journal files that these versions and runs don't use. A chunk stays whole while any of it is used."""
+def _unused_generations(
+    storage: Storage, tree: _Tree, versions: set[str], runs: set[str], *, has_waiting: bool
+) -> list[str]:
+    """The journal files that these versions and runs don't use. A chunk stays whole while any of it is used.
+
+    `has_waiting`: one of the versions has left parts of replies for a later run.
+    """
     used: set[str] = set()
-    all_complete = True
+    all_complete = not has_waiting
     for version in versions:
         uses = documents.read(storage, uses_key(version), Uses)
         if uses is None:
@@ -232,7 +239,8 @@ def _unused_generations(storage: Storage, tree: _Tree, versions: set[str], runs:
         finished = tree.has_run_file(run, "outcome.json")
         if finished and (validation := RunFolder(storage, run).read("validation.json", Validation)):
             used.update(validation.journals)
-            if validation.total.pending:
+            # A reply that waits for a tool parser is not pending: its row is quarantined until the next run.
+            if validation.total.pending or (validation.spending and validation.spending.unfinished):
                 all_complete = False
         elif plan := RunFolder(storage, run).read("plan.json", Plan):
             used.update(plan.journals)

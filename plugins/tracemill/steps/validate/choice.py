@@ -71,7 +71,8 @@ class _Chooser:
         self._sessions: set[str] = set()
         self._files: set[str] = set()
         self._discarded_keys: set[str] = set()
-        self._begun_keys: set[str] = set()
+        self._begun_keys: set[str] = set()  # of pending replies
+        self._waiting_keys: set[str] = set()  # also of requests that have failed, which the next run goes on with
 
     def add(self, prompt: Prompt, rules: Rules) -> None:
         stored: list[Generation] = []
@@ -96,7 +97,7 @@ class _Chooser:
         spending = self._ledger.close(
             made=index.replies.select(["id", "output_tokens"]).filter(is_of_these_sessions),
             discarded=sum(index.discarded_tokens[key] for key in self._discarded_keys),
-            unfinished=sum(self._unfinished_tokens[key] for key in self._begun_keys),
+            unfinished=sum(self._unfinished_tokens[key] for key in self._waiting_keys),
             preflight=sum(session.preflight_tokens for session in sessions),
             replay=replay.tokens,
         )
@@ -116,6 +117,8 @@ class _Chooser:
         stored += records
         if key in self._records.index.discarded_tokens:
             self._discarded_keys.add(key)
+        if key in self._unfinished_tokens:
+            self._waiting_keys.add(key)
         for record in records:
             self._files.add(record.file)
             self._proofs.note(record)
