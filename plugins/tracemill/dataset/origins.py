@@ -1,10 +1,11 @@
 """Which source row each conversation came from, so that `forget` can find a row under all settings that it has had.
 
-A conversation's id changes with the recipe, and a row's number changes with its file. Two marks don't:
+A conversation's id changes with the recipe, and a row's number changes with its file. These marks don't:
 
 row    a digest of all the row's cells. It survives any change of the recipe.
 gist   a digest of what the row itself says: with its own system prompt, without the template's words, and whatever
        the case and spacing. It survives an edit of other cells, and is the same in a copy in another source.
+texts  a digest of each user's turn, or of each cell that a turn is joined from. They find a copy inside a larger row.
 
 `work/origins/` has them for every prompt that a run has ever selected.
 """
@@ -32,6 +33,7 @@ from tracemill.storage.tables import among, read_table, store_table, values, wit
 _FOLDER = "work/origins"
 _FOLLOW_UPS_OR_ARGUMENTS = re.compile('"(follow_ups|arguments)":')
 _MOST_FILES = 64  # beyond which the smaller half are joined
+_TELLING_BYTES = 20  # a shorter text beside others is taken for a label or a greeting
 
 
 def row_mark(cells: Mapping[str, object]) -> int:
@@ -47,6 +49,20 @@ def gist(said: Sequence[Message], tools: Tools, template_words: Sequence[str]) -
         last = max(at for at, message in enumerate(said) if message.role == "user")
         parts[last] = ("user", without_template(parts[last][1], template_words), ())
     return _hash(digest(sorted(parts, key=lambda part: part[0] != "system"), tools))
+
+
+def text_marks(said: Sequence[Message], cells: Iterable[str]) -> list[int]:
+    """Longest first. `cells`: what the last user's turn may be joined from.
+
+    Stored takedowns hold these marks, so a text's mark must never change.
+    """
+    *earlier, last = (folded(message.content) for message in said if message.role == "user")
+    parts = [cell for cell in map(folded, cells) if cell and cell in last] or [last]
+    texts = sorted({*earlier, *parts}, key=lambda text: (-len(text), text))
+    telling = [text for text in texts if len(text.encode()) >= _TELLING_BYTES]
+    if not telling and len(said) == 1:
+        telling = texts[:1]
+    return [_hash(digest(text)) for text in telling]
 
 
 def folded(text: str) -> str:
@@ -66,6 +82,11 @@ def template_words(template: str | None) -> list[str]:
 
 def without_template(text: str, words: Sequence[str]) -> str:
     """A `folded` text without the stretches that `template_words` has found."""
+    return " ".join(" ".join(between(words, text)).split())
+
+
+def between(words: Sequence[str], text: str) -> list[str]:
+    """The parts of a `folded` text that lie between a template's words."""
     if words and text.endswith(words[-1]):
         text = text.removesuffix(words[-1])
         words = words[:-1]
@@ -74,7 +95,7 @@ def without_template(text: str, words: Sequence[str]) -> str:
         if stretch in text:
             before, _, text = text.partition(stretch)
             kept.append(before)
-    return " ".join(" ".join([*kept, text]).split())
+    return [*kept, text]
 
 
 def turn_marks(script: Script) -> list[int]:
@@ -131,7 +152,7 @@ def _origins(prompts: pa.Table, links: NDArray[np.uint64]) -> pa.Table:
         turn_marks(msgspec.json.decode(script, type=Script)) if _FOLLOW_UPS_OR_ARGUMENTS.search(script) else [only]
         for script, only in zip(values(prompts["script"]), values(prompts["exact"]), strict=True)
     ]
-    columns = [prompts[name] for name in ("source", "source_id", "id", "row", "gist")]
+    columns = [prompts[name] for name in ("source", "source_id", "id", "row", "gist", "texts")]
     return pa.table([*columns, turns, links], schema=ORIGINS)
 
 

@@ -174,6 +174,7 @@ PROMPTS = _schema(
     reference=_TEXT,
     row=pa.uint64(),
     gist=pa.uint64(),
+    texts=pa.list_(pa.uint64()),
     file=_TEXT,
     position=pa.int64(),
 )
@@ -185,6 +186,7 @@ ORIGINS = _schema(
     conversation=_TEXT,
     row=pa.uint64(),
     gist=pa.uint64(),
+    texts=pa.list_(pa.uint64()),
     turns=pa.list_(pa.uint64()),
     link=pa.uint64(),
 )

@@ -15,14 +15,17 @@ _FOLDER = "forgotten"
 class Forgotten(msgspec.Struct):
     sources: set[str] = set()
     conversations: set[str] = set()
-    rows: set[int] = set()  # `origins` explains these two
+    rows: set[int] = set()  # `origins` explains these three
     gists: set[int] = set()
+    texts: set[int] = set()
     requests: set[str] = set()  # so that one can be repeated, though nothing is left to match it
     beginnings: set[str] = set()  # only read, by `has_forgotten_beginning`
 
-    def covers(self, conversation: str, row: int, gist: int, *wordings: Iterable[Message]) -> bool:
+    def covers(self, conversation: str, row: int, gist: int, texts: list[int], *wordings: Iterable[Message]) -> bool:
         """`wordings`: the conversation with the recipe's system prompt, and with its own."""
         if conversation in self.conversations or row in self.rows or gist in self.gists:
+            return True
+        if not self.texts.isdisjoint(texts):
             return True
         return any(has_forgotten_beginning(said, self.beginnings) for said in wordings)
 

@@ -308,6 +308,7 @@ def test_the_marks_in_stored_takedowns_never_change():
     script = Script((Message("user", "Hi"),), (FollowUp((Message("user", "More"),)),))
     assert origins.row_mark({"prompt": "Café", "level": 2, "hint": None, "tags": ["a"]}) == 2309844091047461924
     assert origins.gist(said, (), origins.template_words("Solve: {{ q }}!")) == 17110555787446236198
+    assert origins.text_marks(said[1:], ["Café"]) == [15730841854739785939]
     assert origins.turn_marks(script) == [10795215548071695342, 10105550792909891830]
 
 

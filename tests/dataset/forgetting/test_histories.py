@@ -16,8 +16,7 @@ from tracemill.steps.generate import generate
 from tracemill.steps.pipeline import run_recipe
 
 CHATS = [{}, {"turns": "last"}, {"system": "drop"}, {"system": {"replace": "Be brief."}}]
-TASKS = [{}, {"template": "Solve: {{ prompt }}"}, CHATS[-1]]
-JOINED = {"template": "{{ level }}, {{ prompt }}!"}  # after which a task is no longer a copy of its prompt alone
+TASKS = [{}, {"template": "Solve: {{ prompt }}"}, {"template": "{{ level }}, {{ prompt }}!"}, CHATS[-1]]
 
 
 def chat(number):
@@ -49,17 +48,16 @@ def test_a_forgotten_row_is_nowhere_and_no_other_is_lost_or_paid_for_again(proje
     monkeypatch.setattr(prune, "QUIET_SECONDS", 0)
     rng, gone = random.Random(seed), set()
     chats, tasks = list(range(6)), list(range(100, 106))
-    task_settings, copied = (TASKS, 2) if seed % 2 else ([*TASKS, JOINED], 0)
     project.set(output={"exports": ["messages"], "share_files": rng.random() < 0.5}, validate={"drift": False})
 
     def edit():
         for numbers in (chats, tasks):
             numbers.append(max(numbers) + 1)
             rng.shuffle(numbers)
-        copies = [{"question": f"mark{number}X "} for number in tasks[:copied]]
+        copies = [{"question": f"mark{number}X "} for number in tasks[:2]]
         project.prompts(map(chat, chats), "chats.jsonl").prompts(map(task, tasks), "tasks.jsonl")
         project.prompts([*copies, {"question": "Another"}], "copies.jsonl")
-        paths = [{"path": "chats.jsonl", **rng.choice(CHATS)}, {"path": "tasks.jsonl", **rng.choice(task_settings)}]
+        paths = [{"path": "chats.jsonl", **rng.choice(CHATS)}, {"path": "tasks.jsonl", **rng.choice(TASKS)}]
         project.set(sources=[*paths, {"path": "copies.jsonl"}])
 
     def run():
@@ -82,7 +80,8 @@ def test_a_forgotten_row_is_nowhere_and_no_other_is_lost_or_paid_for_again(proje
         before, paid = published(project.storage), len(server.ledger)
         row = rng.choice([row for row in project.rows() if marks_in(str(row["messages"]))])
         gone |= marks_in(str(row["messages"]))
-        list(forget(project.recipe, Connections(), None, [row[rng.choice(["id", "conversation_id"])]], apply=True))
+        ids = [row[rng.choice(["id", "conversation_id"])]]
+        list(forget(project.recipe, Connections(), None, ids, apply=True, overlaps="remove"))
         assert published(project.storage) == {name: marks - gone for name, marks in before.items()}
         for then_run in (False, True):
             if then_run:
@@ -90,16 +89,3 @@ def test_a_forgotten_row_is_nowhere_and_no_other_is_lost_or_paid_for_again(proje
             texts = stored_text(project.storage, server.b.model)
             assert [key for key, text in texts.items() if marks_in(text) & gone] == []
         assert len(server.ledger) == paid
-
-
-def test_what_a_copy_has_become_under_other_settings_is_listed(project):
-    project.prompts([task(1), task(2)], "tasks.jsonl").prompts(["mark1X"], "copies.jsonl")
-    for settings in ({}, JOINED):
-        project.set(sources=[{"path": "tasks.jsonl", **settings}, {"path": "copies.jsonl"}]).run()
-    copy, joined = (next(row for row in project.rows() if text in str(row["messages"])) for text in ("1X", "L1, "))
-    said = "\n".join(forget(project.recipe, Connections(), None, [copy["id"]], apply=True))
-    assert f"and they stay: {joined['conversation_id']} (in tasks)" in said
-    list(forget(project.recipe, Connections(), None, [joined["conversation_id"]], apply=True))
-    assert [
-        key for key, text in stored_text(project.storage, project.recipe.model.path).items() if 1 in marks_in(text)
-    ] == []

@@ -6,6 +6,7 @@ from pathlib import PurePosixPath
 from tracemill.dataset import journal
 from tracemill.dataset.forgetting import finding
 from tracemill.dataset.forgetting.amending import Amendment, amend, amendment_of, quotations
+from tracemill.dataset.forgetting.overlaps import Overlaps, settle_overlaps
 from tracemill.dataset.forgetting.replies import find_replies
 from tracemill.dataset.forgetting.sightings import all_sightings, distinct, having
 from tracemill.dataset.journal import unfinished
@@ -27,7 +28,12 @@ _WITHOUT_PROMPTS = ("settings.json", "outcome.json", "announced-")  # of a run's
 
 
 def forget(
-    recipe: Recipe, connections: Connections, source: str | None, ids: Sequence[str], apply: bool
+    recipe: Recipe,
+    connections: Connections,
+    source: str | None,
+    ids: Sequence[str],
+    apply: bool,
+    overlaps: Overlaps | None = None,
 ) -> Iterator[str]:
     """Yields an account of what it does, or would do. If it is interrupted, the same call completes it."""
     if not source and not ids:
@@ -36,7 +42,7 @@ def forget(
     if not storage.exists(DATASET) and not storage.exists(LATEST):
         raise UsageError(f"Nothing is stored at {storage.uri}, so there is nothing to forget.")
     if not apply:
-        yield from _forget(DryStorage(storage), recipe, source, ids, apply)
+        yield from _forget(DryStorage(storage), recipe, source, ids, apply, overlaps)
         yield "This was a dry run. Add --apply to do it, which can't be undone."
         return
     with runs_kept_out(storage, "forget") as kept_out:
@@ -45,11 +51,13 @@ def forget(
                 f"{kept_out.rival.name} is under way. Let it end, or end it with `tracemill finish`; then try again."
             )
         journal.drain_spool(kept_out.storage)
-        yield from _forget(kept_out.storage, recipe, source, ids, apply)
+        yield from _forget(kept_out.storage, recipe, source, ids, apply, overlaps)
     yield "Later runs leave these rows out."
 
 
-def _forget(storage: Storage, recipe: Recipe, source: str | None, ids: Sequence[str], apply: bool) -> Iterator[str]:
+def _forget(
+    storage: Storage, recipe: Recipe, source: str | None, ids: Sequence[str], apply: bool, overlaps: Overlaps | None
+) -> Iterator[str]:
     """Each part is removed before the parts that are needed to find it again."""
     forgotten = read_forgotten(storage)
     before = set(forgotten.conversations)
@@ -65,8 +73,10 @@ def _forget(storage: Storage, recipe: Recipe, source: str | None, ids: Sequence[
         if source in recipe.samplings:
             remarks.append(f"Take the source {source} out of the recipe, or its runs are refused.")
     finding.add_other_forms(forgotten, sightings)
-    remarks += finding.lookalikes(sightings, forgotten, before)
+    gone = having(sightings, conversation=forgotten.conversations - before)
+    remarks += settle_overlaps(forgotten, sightings, gone, overlaps)
     survivors = finding.survivors(sightings, forgotten)
+    remarks += finding.lookalikes(gone, survivors, forgotten)
     replies = find_replies(storage, forgotten.conversations, survivors)
     quoted = quotations(versions, forgotten, replies.traces())
     quoted |= unmarked.examples_of(having(sightings, conversation=forgotten.conversations), replies.traces())

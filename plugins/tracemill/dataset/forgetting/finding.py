@@ -6,14 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.dataset.forgetting.sightings import distinct, having
+from tracemill.dataset.forgetting.sightings import distinct, having, names
 from tracemill.dataset.migrations.takedowns import UNMARKED_ROW
 from tracemill.dataset.tombstones import Forgotten
 from tracemill.digest import digest
 from tracemill.errors import UsageError, suggestion
 from tracemill.storage.tables import without
-
-_MOST_NAMED = 10
 
 
 def add_rows(forgotten: Forgotten, sightings: pa.Table, source: str | None, ids: Sequence[str]) -> Iterator[str]:
@@ -28,16 +26,16 @@ def add_rows(forgotten: Forgotten, sightings: pa.Table, source: str | None, ids:
         found = having(named, id=[id_], conversation=[id_], source_id=[id_])
         if digest(source, id_) in forgotten.requests:
             # Numbers shift when a row leaves its file, so repeating a command must not take the next row.
-            if others := _names(without(found, "conversation", forgotten.conversations)):
+            if others := names(without(found, "conversation", forgotten.conversations)):
                 yield f"The id {id_!r} was forgotten before. What has it now stays, unless you name it: {others}."
             continue
         if not len(found):
             raise UsageError(f"No stored row has the id {id_!r}. `tracemill show URI --text WORDS` finds ids.")
         own = _own_sightings(found, nearby, id_)
         if not _are_one_row(own):
-            raise UsageError(f"{id_!r} names several prompts. Give one of these as --id: {_names(own)}.")
+            raise UsageError(f"{id_!r} names several prompts. Give one of these as --id: {names(own)}.")
         forgotten.requests.add(digest(source, id_))
-        _add(forgotten, own)
+        add_sighted(forgotten, own)
         if not distinct(own, "row"):
             yield UNMARKED_ROW.format(id=id_)
 
@@ -48,12 +46,12 @@ def add_source(forgotten: Forgotten, sightings: pa.Table, listed: Iterable[str],
         raise UsageError(f"This data set has never had a source {name!r}. {suggestion(name, sorted(known))}")
     forgotten.sources.add(name)
     own = having(sightings, source=[name])
-    _add(forgotten, having(own, conversation=distinct(own.filter(own["selected"]), "conversation")))
+    add_sighted(forgotten, having(own, conversation=distinct(own.filter(own["selected"]), "conversation")))
 
 
 def add_other_forms(forgotten: Forgotten, sightings: pa.Table) -> None:
     """Add what the forgotten rows have become under other settings, and their copies."""
-    _add(forgotten, having(sightings, row=forgotten.rows))
+    add_sighted(forgotten, having(sightings, row=forgotten.rows))
     forgotten.conversations |= distinct(having(sightings, gist=forgotten.gists), "conversation")
 
 
@@ -62,26 +60,18 @@ def survivors(sightings: pa.Table, forgotten: Forgotten) -> pa.Table:
     return without(rest, "source", forgotten.sources)
 
 
-def lookalikes(sightings: pa.Table, forgotten: Forgotten, before: set[str]) -> Iterator[str]:
-    """Rows that stay, though a person may have meant them too. `before`: the conversations of earlier takedowns."""
-    gone = having(sightings, conversation=forgotten.conversations - before)
-    rest = survivors(sightings, forgotten)
+def lookalikes(gone: pa.Table, rest: pa.Table, forgotten: Forgotten) -> Iterator[str]:
+    """Remarks on those of the `rest` that a person may have meant too."""
     with_turns = rest.filter(pc.is_valid(rest["turns"]))
     openings = pc.list_element(gone["turns"].drop_null(), 0)
     opens_alike = pc.is_in(pc.list_element(with_turns["turns"], 0), openings)
-    if alike := _names(with_turns.filter(opens_alike)):
+    if alike := names(with_turns.filter(opens_alike)):
         yield f"Other rows begin with the same turn, and keep it: {alike}. If that turn has to go, name them too."
     selected = rest.filter(rest["selected"])
-    # Such a row may only have looked like a copy, under settings that left out what sets it apart.
-    if other_forms := _names(having(selected, row=distinct(gone, "row"))):
-        yield (
-            f"A copy of this row has also made other prompts, under other settings, and they stay: {other_forms}. "
-            "If they have to go, name them too."
-        )
     for source in sorted(distinct(gone, "source") - forgotten.sources):
         ids = distinct(having(gone, source=[source]), "source_id")
         in_source = having(selected, source=[source])
-        if others := _names(having(in_source, source_id=ids)):
+        if others := names(having(in_source, source_id=ids)):
             yield (
                 f"Source {source} has also had other prompts under the same id, and they stay: {others}. "
                 "If one is another wording of this row, name it too."
@@ -120,14 +110,7 @@ def _are_one_row(sightings: pa.Table) -> bool:
     return not apart
 
 
-def _add(forgotten: Forgotten, sightings: pa.Table) -> None:
+def add_sighted(forgotten: Forgotten, sightings: pa.Table) -> None:
     forgotten.conversations |= distinct(sightings, "conversation")
     forgotten.rows |= distinct(sightings, "row")
     forgotten.gists |= distinct(sightings, "gist")
-
-
-def _names(sightings: pa.Table) -> str:
-    pairs = sightings.group_by(["conversation", "source"]).aggregate([]).sort_by("conversation")
-    named = [f"{row['conversation']} (in {row['source']})" for row in pairs.slice(0, _MOST_NAMED).to_pylist()]
-    more = f", and {len(pairs) - _MOST_NAMED:,} more" if len(pairs) > _MOST_NAMED else ""
-    return ", ".join(named) + more

@@ -15,13 +15,15 @@ from tracemill.dataset.versions.reader import Version, version_at
 from tracemill.storage import Storage
 from tracemill.storage.tables import read_table, values
 
+_MOST_NAMED = 10
+
 # `id` is a published row's or a record's. A prompt that is not `selected` was only staged. Any other column is null
 # where its place doesn't tell it.
 _SIGHTINGS = pa.schema(
     {
         **dict.fromkeys(("source", "source_id", "conversation", "id"), pa.string()),
         **dict.fromkeys(("row", "gist"), pa.uint64()),
-        "turns": pa.list_(pa.uint64()),
+        **dict.fromkeys(("texts", "turns"), pa.list_(pa.uint64())),
         "selected": pa.bool_(),
     }
 )
@@ -44,8 +46,22 @@ def having(table: pa.Table, **wanted: Any) -> pa.Table:
     return table.filter(found)
 
 
+def each_text(table: pa.Table) -> pa.Table:
+    """A row for each of the rows' `texts`, which is in the column `text`."""
+    texts = table["texts"].combine_chunks()
+    rows = table.drop_columns(["texts", "turns"]).take(pc.list_parent_indices(texts))
+    return rows.append_column("text", texts.flatten())
+
+
 def distinct(table: pa.Table, column: str) -> set[Any]:
     return set(pc.unique(table[column]).drop_null().to_pylist())
+
+
+def names(sightings: pa.Table) -> str:
+    pairs = sightings.group_by(["conversation", "source"]).aggregate([]).sort_by("conversation")
+    named = [f"{row['conversation']} (in {row['source']})" for row in pairs.slice(0, _MOST_NAMED).to_pylist()]
+    more = f", and {len(pairs) - _MOST_NAMED:,} more" if len(pairs) > _MOST_NAMED else ""
+    return ", ".join(named) + more
 
 
 def _sightings(table: pa.Table, selected: bool) -> pa.Table:
@@ -56,7 +72,7 @@ def _sightings(table: pa.Table, selected: bool) -> pa.Table:
 def _staged(storage: Storage, unmarked: UnmarkedPrompts) -> Iterator[pa.Table]:
     for key in storage.list("work/staged"):
         if PurePosixPath(key).name.startswith("prompts-"):
-            table = read_table(storage, key, ["source", "source_id", "id", "row", "gist"], may_lack_some=True)
+            table = read_table(storage, key, ["source", "source_id", "id", "row", "gist", "texts"], may_lack_some=True)
             origins = unmarked.completed(table.rename_columns({"id": "conversation"}), key)
             yield _sightings(origins, selected=False)
 

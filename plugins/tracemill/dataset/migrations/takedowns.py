@@ -6,7 +6,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from tracemill.dataset.origins import folded, gist, script_of, template_words, turn_marks, without_template
+from tracemill.dataset.origins import (
+    between,
+    folded,
+    gist,
+    script_of,
+    template_words,
+    text_marks,
+    turn_marks,
+    without_template,
+)
 from tracemill.dataset.prompts import prompts_in
 from tracemill.dataset.records import ORIGINS, Script, Trace
 from tracemill.dataset.runs.folder import RUNS, RunFolder
@@ -93,8 +102,17 @@ class UnmarkedPrompts:
     def _guessed(self, source: str, conversation: str, script: Script) -> list[dict[str, Any]]:
         """One origin for each template that may have made the script."""
         said = [m for m in script.said if m.role != "system" or m.content not in self._systems[source]]
-        gists = {gist(said, script.tools, template) for template in self._templates_of(source)}
-        return [{"source": source, "conversation": conversation, "gist": each} for each in gists]
+        question = next(message.content for message in reversed(said) if message.role == "user")
+        stretches = {folded(text) for text in (question, *question.split("\n\n"))}
+        return [
+            {
+                "source": source,
+                "conversation": conversation,
+                "gist": gist(said, script.tools, template),
+                "texts": text_marks(said, (cell for text in stretches for cell in between(template, text))),
+            }
+            for template in self._templates_of(source)
+        ]
 
     def _templates_of(self, source: str) -> set[tuple[str, ...]]:
         return self._templates[source] or {()}
