@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -46,12 +46,15 @@ def forget(
     ids: Ids = None,
     source: Annotated[str | None, typer.Option(help="A whole source; with --id, the source that the id is in.")] = None,
     apply: Annotated[bool, typer.Option("--apply", help="Really do it; without it, only list.")] = False,
+    overlaps: Annotated[
+        Literal["remove", "keep"] | None, typer.Option(help="What becomes of other rows that have one of their texts.")
+    ] = None,
 ) -> None:
     """Remove rows or a source for good, from all versions, stored replies and later runs. A dry run without --apply."""
     from tracemill.dataset.forgetting import forget
     from tracemill.recipe import load_recipe
 
-    for line in forget(load_recipe(recipe), AirflowConnections(), source, ids or (), apply):
+    for line in forget(load_recipe(recipe), AirflowConnections(), source, ids or (), apply, overlaps):
         say(line)
 
 

@@ -21,12 +21,13 @@ from tracemill.errors import FatalError, suggestion
 from tracemill.model.messages import Message
 from tracemill.model.spec import mode_name
 from tracemill.recipe import Source
-from tracemill.sources.cells import at_path
+from tracemill.sources.cells import at_path, texts_in
 from tracemill.sources.columns.account import Columns
 from tracemill.sources.columns.carried import carried
 from tracemill.sources.places.locate import Located
 from tracemill.sources.rows import MAX_ROW_CHARS, TOO_LARGE, BadRow, NotAPrompt, Row, SourceRow, column_name
 from tracemill.sources.sameness import task_hash
+from tracemill.sources.shapes.found import Found
 from tracemill.sources.shapes.script import answered_chars
 from tracemill.steps.run import Run
 from tracemill.steps.stage.benchmarks import Benchmarks
@@ -162,7 +163,8 @@ class Stager:
             own = self._with_its_own_system(script, found.messages)
             row_mark = origins.row_mark(row.values)
             gist = origins.gist(own, script.tools, self._template_words)
-            if self._forgotten.covers(id_, row_mark, gist, script.said, own):
+            texts = origins.text_marks(own, _joined_cells(found))
+            if self._forgotten.covers(id_, row_mark, gist, texts, script.said, own):
                 raise NotAPrompt("forgotten")
             if (match := self._benchmarks.match(script)) is not None:
                 self._matches[match[:200]] += 1
@@ -201,6 +203,7 @@ class Stager:
             "reference": extras.reference,
             "row": row_mark,
             "gist": gist,
+            "texts": texts,
             "file": file,
             "position": row.position,
         }
@@ -265,6 +268,13 @@ class Stager:
         if absent and not source.preset:
             found.append(f"`ignore_columns` names {', '.join(absent)}, which no row that was read has.")
         return found
+
+
+def _joined_cells(found: Found) -> Iterator[str]:
+    """The texts of the columns that a template, or the usual joining, has made a question of."""
+    if found.shape == "template" or found.question is not None:
+        for name in found.cells.used:
+            yield from texts_in(found.cells.values.get(name))
 
 
 def _shortened(text: str) -> str:
