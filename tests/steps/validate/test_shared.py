@@ -50,6 +50,12 @@ def test_nothing_related_crosses_the_split(project):
     assert not train & validation and 5 < len(validation) < 20
 
 
+def test_an_opening_that_most_rows_have_does_not_take_them_from_training(project):
+    greeted = [chat("Good day", question) for question in questions(40, start=100)]  # it draws the validation split
+    project.prompts([*greeted, *questions(20)]).set(output={"validation_share": 0.15}).run()
+    assert 0 < project.manifest.splits["validation"] < 10
+
+
 def test_a_set_that_was_split_by_conversation_moves_as_few_rows_as_it_can(project, server, monkeypatch):
     alone = [chat(question, "And?", system="Alone") for question in questions(30, start=100)]
     with monkeypatch.context() as earlier_release:

@@ -10,6 +10,8 @@ from tracemill.dataset.versions.reader import Version
 from tracemill.digest import digest
 from tracemill.model.words import words_of
 
+_MANY_ROWS = 10  # with fewer, a question is large only because its data set is small
+
 
 def question_of(script: Script) -> int:
     """A hash of the words of the first user message."""
@@ -23,6 +25,9 @@ def held_out(verdicts: pa.Table, share: float, latest: Version | None) -> NDArra
         return np.zeros(len(verdicts), bool)
     questions, question_of_row = np.unique(verdicts["question"].to_numpy(), return_inverse=True)
     is_held_out = seeded_order(questions, "split") / 2**64 < share
+    # An opening that much of the set has, such as "Hi", would take all those rows away from training.
+    rows = np.bincount(question_of_row[verdicts["sample"].to_numpy() == 0], minlength=len(questions))
+    is_held_out &= rows <= max(_MANY_ROWS, 2 * share * rows.sum())
     if latest and latest.manifest.recipe["output"]["validation_share"] == share:
         is_held_out = keep_published_sides(is_held_out, question_of_row, verdicts, latest)
     return is_held_out[question_of_row]
