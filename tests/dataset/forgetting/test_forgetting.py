@@ -282,6 +282,14 @@ def test_pull_since_a_withdrawn_version_lists_its_rows_whatever_became_of_it(pro
     assert pulled.rows == (0 if fate == "no version is left" else 2)
 
 
+def test_pull_since_a_pruned_version_is_refused_with_the_way_on(project, tmp_path):
+    first = project.run().version
+    project.prompts(questions(6)).run()
+    prune(project.recipe, Connections(), apply=True, generations=False, keep=1)
+    with pytest.raises(UsageError, match="in place of your copy"):
+        pull(project.recipe.uri, tmp_path / "since", "sft", since=first)
+
+
 @pytest.mark.slow
 def test_a_buckets_old_object_versions_are_removed_or_said_to_remain(project, s3, monkeypatch):
     client, bucket = Connections().s3_client(None), f"versioned-{s3.uri[-8:]}"

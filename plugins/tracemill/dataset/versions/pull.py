@@ -95,6 +95,11 @@ def _earlier(uri: str, connection: str | None, connections: Connections) -> _Ear
     root, _, name = uri.rstrip("/").rpartition("/versions/")
     storage = open_storage(root or uri, connection, connections)
     if not (root and storage.exists(withdrawn_key(name))):
+        if root and "/" not in name and not read_version(storage, name) and storage.folders("versions"):
+            raise UsageError(
+                f"{root} has no version {name}. If it was pruned, pull all rows and use them in place of your copy, "
+                "which may hold rows that have since been taken down. `tracemill versions` lists the versions."
+            )
         return _Earlier(open_version(uri, connection, connections), [])
     forgotten: list[str] = []
     while gone := documents.read(storage, withdrawn_key(name), Withdrawn):
