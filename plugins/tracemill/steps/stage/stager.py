@@ -272,7 +272,7 @@ class Stager:
 
 def _joined_cells(found: Found) -> Iterator[str]:
     """The texts of the columns that a template, or the usual joining, has made a question of."""
-    if found.shape == "template" or found.question is not None:
+    if found.shape == "template" or (found.question is not None and len(found.cells.used) > 1):
         for name in found.cells.used:
             yield from texts_in(found.cells.values.get(name))
 
