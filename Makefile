@@ -8,7 +8,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 IN_PARALLEL := -n $(WORKERS) --dist loadgroup
 
-.PHONY: setup demo example test test-slow test-interruptions test-fleet test-drafter test-variants lint bench
+.PHONY: setup demo example test test-slow test-interruptions test-fleet test-drafter test-compose test-variants lint bench
 
 setup: .venv/.installed
 
@@ -25,7 +25,7 @@ test: setup
 test-slow: setup
 	$(BIN)/pytest -m "slow and not lengthy" $(IN_PARALLEL)
 
-# Together, these four run each of the lengthy tests once.
+# Together, these five run each of the lengthy tests once.
 test-interruptions: setup
 	$(BIN)/pytest -m lengthy tests/e2e
 
@@ -35,9 +35,13 @@ test-fleet: setup
 test-drafter: setup
 	$(BIN)/pytest -m lengthy tests/trainers/test_drafter.py -s
 
+test-compose: setup
+	$(BIN)/pytest -m lengthy tests/deployment/test_containers.py
+
 test-variants: setup
 	$(BIN)/pytest -m lengthy $(IN_PARALLEL) \
-		--ignore tests/e2e --ignore tests/launch/reach --ignore tests/trainers/test_drafter.py
+		--ignore tests/e2e --ignore tests/launch/reach --ignore tests/trainers/test_drafter.py \
+		--ignore tests/deployment/test_containers.py
 
 lint: setup
 	$(BIN)/ruff check .

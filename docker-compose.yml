@@ -39,7 +39,7 @@ x-check: &check
   interval: 30s
   timeout: 30s
   retries: 5
-  start_period: 90s
+  start_period: 5m  # the first success ends it
 
 x-airflow: &airflow
   build: {context: ., target: airflow}
@@ -68,21 +68,49 @@ services:
 
   redis:
     image: redis:7.2.11-bookworm
-    command: [redis-server, --requirepass, "${REDIS_PASSWORD}"]
+    user: redis
+    command:  # the password goes to standard input, since every account can read a command line
+      - sh
+      - -ec
+      - |
+        exec redis-server - <<END
+        requirepass "$$REDISCLI_AUTH"
+        END
     environment: {REDISCLI_AUTH: "${REDIS_PASSWORD}"}
     volumes: ["redis:/data"]
     healthcheck: {<<: *check, interval: 5s, test: "redis-cli ping | grep -q PONG"}
     restart: unless-stopped
 
+  # Beside S3, SeaweedFS opens a gRPC port that adds S3 accounts for anyone who asks. It can't be switched off, and on
+  # Linux every account of the host can reach it. So it is made to demand a certificate that no client has.
+  certificate:
+    build: {context: ., target: airflow}
+    command:
+      - sh
+      - -ec
+      - |
+        openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=seaweedfs \
+          -keyout /state/grpc.pem -out /state/grpc.pem
+        chmod 644 /state/grpc.pem
+    volumes: ["certificate:/state"]
+
   seaweedfs:
     image: chrislusf/seaweedfs:4.18
-    command: [server, -s3, -ip=127.0.0.1, -s3.ip.bind=0.0.0.0, -master.telemetry=false, -master.volumePreallocate=false]
-    environment: {AWS_ACCESS_KEY_ID: tracemill, AWS_SECRET_ACCESS_KEY: "${S3_SECRET}"}
+    command: [server, -s3, -ip=127.0.0.1, -s3.ip.bind=0.0.0.0, -s3.port.iceberg=0, -master.telemetry=false,
+              -master.volumePreallocate=false]
+    environment:
+      AWS_ACCESS_KEY_ID: tracemill
+      AWS_SECRET_ACCESS_KEY: ${S3_SECRET}
+      WEED_GRPC_CA: &certificate /certificate/grpc.pem
+      WEED_GRPC_S3_CERT: *certificate
+      WEED_GRPC_S3_KEY: *certificate
     ports: ["127.0.0.1:8333:8333"]
-    volumes: ["datasets:/data"]
+    volumes: ["datasets:/data", "certificate:/certificate:ro"]
     healthcheck: {<<: *check, interval: 5s, test: [CMD, wget, -qO-, "http://127.0.0.1:8333/healthz"]}
     stop_grace_period: 45s
     restart: unless-stopped
+    depends_on:
+      certificate: {condition: service_completed_successfully}
 
   setup:  # the database's tables, and the bucket
     <<: *airflow
@@ -116,7 +144,8 @@ services:
     healthcheck:
       <<: *check
       interval: 10s
-      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8080/api/v2/monitor/health')"]
+      # A string, because podman 4.3 splits the items of a list at their spaces.
+      test: python -c "import urllib.request as u; u.urlopen('http://127.0.0.1:8080/api/v2/monitor/health')"
 
   scheduler:
     <<: *airflow
@@ -126,6 +155,7 @@ services:
   dag-processor:
     <<: *airflow
     command: [airflow, dag-processor]
+    volumes: ["./dags:/dags:ro", "dag-processor:/state"]  # remembers the DAG of a recipe that has become broken
     healthcheck: {<<: *check, test: [CMD, airflow, jobs, check, --job-type, DagProcessorJob, --local]}
 
   worker:
@@ -156,5 +186,7 @@ volumes:
   postgres:
   redis:
   datasets:
+  certificate:
+  dag-processor:
   worker:
   gpu-worker:

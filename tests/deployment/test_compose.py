@@ -53,8 +53,15 @@ def test_images_are_pinned_ports_are_on_loopback_and_services_have_health_checks
     services = json.loads(compose)["services"]
     assert all(service["image"].partition(":")[2][0].isdigit() for service in services.values() if "image" in service)
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
-    assert [name for name, service in services.items() if "healthcheck" not in service] == ["setup"]
+    assert [name for name, service in services.items() if "healthcheck" not in service] == ["certificate", "setup"]
     assert services["gpu-worker"]["profiles"] == ["gpu"]
+
+
+def test_no_secret_is_on_a_command_line(compose, compose_folder):
+    services = json.loads(compose)["services"].values()
+    commands = json.dumps([[service.get("command"), service.get("healthcheck")] for service in services])
+    secrets = dict(line.split("=", 1) for line in (compose_folder / ".env").read_text().split())
+    assert secrets and [name for name, secret in secrets.items() if secret in commands] == []
 
 
 def test_the_store_and_sglangs_image_can_be_changed(compose, compose_folder):
@@ -133,8 +140,9 @@ class Stack:
         return self.spawn(name, [*self.services[service]["command"], *more], env=self.environment(service, name))
 
     def healthy(self, service):
-        test = self.services[service]["healthcheck"]["test"]
-        return subprocess.run(test[1:], env=self.environment(service, service), capture_output=True).returncode == 0
+        form, *test = self.services[service]["healthcheck"]["test"]
+        environment = self.environment(service, service)
+        return subprocess.run(test, shell=form == "CMD-SHELL", env=environment, capture_output=True).returncode == 0
 
     def start_databases(self):
         initdb = Path(
@@ -156,8 +164,9 @@ class Stack:
         createdb = [initdb.resolve().with_name("createdb"), "-h", data, "-p", port, "-U", "airflow", "airflow"]
         wait_for(lambda: subprocess.run(createdb, capture_output=True).returncode == 0)
         need(shutil.which("redis-server"))
-        where = ["--bind", "127.0.0.1", "--port", str(self.ports["redis:6379"]), "--dir", self.folder]
-        self.spawn("redis", [*self.services["redis"]["command"], *where])
+        *shell, script = self.services["redis"]["command"]
+        script = script.replace("requirepass", f"bind 127.0.0.1\nport {self.ports['redis:6379']}\nrequirepass")
+        self.spawn("redis", [*shell, script], env=os.environ | self.services["redis"]["environment"], cwd=self.folder)
 
 
 def test_two_workers_that_share_only_s3_finish_a_run_though_one_is_killed(compose, s3, model, tmp_path, monkeypatch):
