@@ -11,6 +11,7 @@ from contextlib import suppress
 
 import pytest
 import requests
+import yaml
 from transformers import AutoTokenizer
 
 from tests.deployment.podman import private_podman, run
@@ -119,18 +120,18 @@ def stack(tmp_path_factory):
 
 @pytest.fixture
 def published(stack, monkeypatch):
-    """Opens the demo's latest version through the port that the host sees."""
+    """Opens a data set's latest version through the port that the host sees."""
     monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:8333")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "tracemill")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", stack.secrets["S3_SECRET"])
-    return lambda: open_version("s3://datasets/demo")
+    return lambda name: open_version(f"s3://datasets/{name}")
 
 
 def test_the_demo_reaches_s3_and_outlasts_the_containers(stack, published):
     first = stack.trigger("tracemill_demo")
     logs = stack.succeeds(first)
 
-    version = published()
+    version = published("demo")
     assert verify(version) == []
     rows, quarantined = (
         [row for file in version.files(kind) for row in version.table(file).to_pylist()]
@@ -159,7 +160,7 @@ def test_the_demo_reaches_s3_and_outlasts_the_containers(stack, published):
     stack.up()
     assert version.manifest.version in stack.succeeds(first)
     assert "Nothing has changed" in stack.succeeds(stack.trigger("tracemill_demo"))
-    assert published().manifest == version.manifest and verify(published()) == []
+    assert published("demo").manifest == version.manifest and verify(published("demo")) == []
 
 
 def test_no_service_runs_as_root_or_has_a_secret_on_its_command_line(stack):
@@ -208,12 +209,25 @@ def test_a_broken_recipe_keeps_its_dag_in_a_new_container(stack):
     assert wait_for(broken, 600) == ["tracemill_qwen3-8b"]
 
 
-def test_a_killed_worker_starts_again_on_its_volume(stack):
-    worker = stack.container("worker")["Id"]
-    stack.podman("exec", worker, "sh", "-c", "kill -KILL $(cat /proc/1/task/1/children)")
-    wait_for(lambda: json.loads(stack.podman("inspect", worker))[0]["RestartCount"], 120)
-    stack.up("--no-deps", "worker")
-    assert stack.container("worker")["RestartCount"] == 1
+def test_a_run_outlasts_a_killed_worker(stack, published):
+    recipe = yaml.safe_load((stack.folder / "dags/recipes/demo.yaml").read_text())
+    recipe |= {"name": "killed", "sources": [{"path": "demo/arithmetic.jsonl", "limit": 8}]}
+    (stack.folder / "dags/recipes/killed.yaml").write_text(yaml.safe_dump(recipe))
+    dag_run = stack.trigger("tracemill_killed")
+
+    def chunks():
+        tasks = stack.airflow.call("GET", f"{dag_run}/taskInstances")["task_instances"]
+        return [(task["state"], task["try_number"]) for task in tasks if task["task_id"] == "generate"]
+
+    wait_for(lambda: chunks() == [("running", 1)], 2400)
+    # Unlike `podman kill`, this is not taken for the user's wish to stop the service.
+    kill = "import psutil; [child.kill() for child in psutil.Process(1).children()]"
+    stack.podman("exec", "--detach", stack.container("worker")["Id"], "python", "-c", kill)
+    stack.succeeds(dag_run)
+    assert chunks() == [("success", 2)] and stack.container("worker")["RestartCount"] == 1
+    version = published("killed")
+    assert verify(version) == []
+    assert version.manifest.counts.published + version.manifest.counts.quarantined == 8
 
 
 def test_the_gpu_worker_takes_its_queue_and_leaves_sglang_the_images_python(stack):
