@@ -114,6 +114,7 @@ def private_podman(folder):
     """Meanwhile the caller is in podman's network namespace, where the containers' ports are published."""
     podman = Podman(folder)
     with ExitStack() as exits:
+        exits.callback(shutil.rmtree, folder / "storage", ignore_errors=True)  # pytest would keep its gigabytes
         log = exits.enter_context((folder / "log").open("wb"))
 
         def start(*command, **options):
