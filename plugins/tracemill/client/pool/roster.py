@@ -12,6 +12,7 @@ from tracemill.client.backends.base import Backend
 from tracemill.client.backends.faults import Busy, Fault, patiently
 from tracemill.client.pool.endpoint import Endpoint
 from tracemill.client.sessions import Sessions
+from tracemill.client.tasks import task_group
 from tracemill.dataset.runs.progress import ServerState
 from tracemill.errors import FatalError, Stopped, TracemillError
 from tracemill.launch.address import Address
@@ -118,15 +119,13 @@ class Roster:
     async def watch(self) -> None:
         """Until cancelled. Raises when a server fails its preflight, or none can be had."""
         try:
-            async with asyncio.TaskGroup() as group:
+            async with task_group() as group:
                 while True:
                     for server in self._servers.ids():  # more may appear once a host has been reached
                         if server not in self._statuses:
                             self._statuses[server] = _Status()
                             group.create_task(self._keep_connected(server, self._statuses[server]))
                     await asyncio.sleep(0.2)
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
         finally:
             self._halt.set()
 

@@ -1,6 +1,5 @@
 """Simple questions whose replies show that reasoning is captured, kept short where the server is slow."""
 
-import asyncio
 import random
 import time
 from collections import Counter
@@ -13,6 +12,7 @@ import numpy as np
 from tracemill.client.backends.base import Ask, Piece
 from tracemill.client.backends.faults import Refused
 from tracemill.client.receiver import Receiver
+from tracemill.client.tasks import together
 from tracemill.dataset.sessions import Status
 from tracemill.model.chat import Chat
 from tracemill.model.reading import Reading
@@ -54,12 +54,7 @@ class Canaries:
         hurried = self.affordable < self._cap
         results: list[_Canary] = []
         for half in (prompts[:4], prompts[4:]):
-            try:
-                async with asyncio.TaskGroup() as group:
-                    tasks = [group.create_task(self._canary(ids)) for ids in half]
-            except ExceptionGroup as errors:
-                raise errors.exceptions[0] from None
-            results += [task.result() for task in tasks]
+            results += await together(map(self._canary, half))
             if fatal := next((result for result in results if result.fatal), None):
                 return "failed", f"one reply is {fatal.text[:300]!r}, so {fatal.fatal}"
             if sound := sum(not result.faults for result in results):

@@ -12,6 +12,7 @@ from typing import TypeVar
 from tracemill.client.pool import Pool
 from tracemill.client.reply import Replier
 from tracemill.client.reply.growing import PieceStore
+from tracemill.client.tasks import task_group
 from tracemill.dataset import journal
 from tracemill.dataset.conversation import Request
 from tracemill.dataset.records import Asked, Prompt
@@ -51,13 +52,12 @@ class Conversations:
         self._judging = ThreadPoolExecutor(1)
         self._ending = threading.Event()
         self._keys_in_flight: dict[str, asyncio.Event] = {}
-        self._has_begun = False
         self._active = 0  # conversations that need a slot
         self._awaiting_judgement = 0  # conversations that meanwhile leave their slots to others
 
     async def run(self) -> None:
         try:
-            async with asyncio.TaskGroup() as group:
+            async with task_group() as group:
                 conversing = group.create_task(self._converse_all())
                 helpers = [
                     self._pool.roster.watch(),
@@ -73,8 +73,6 @@ class Conversations:
                     await replay(self._run, self._attempt.journal_folder, self._pool, in_a_hurry=self._is_closed())
                 for helper in helping:
                     helper.cancel()
-        except ExceptionGroup as errors:
-            raise _first(errors) from None
         finally:
             self._close()
 
@@ -90,8 +88,7 @@ class Conversations:
             await asyncio.to_thread(self._breaker.begin)
             await asyncio.to_thread(self._attempt.budget.poll)
         self._reporter.begin(self._pool.size)
-        self._has_begun = True
-        async with asyncio.TaskGroup() as group:
+        async with task_group() as group:
             for prompt, sample in self._backlog.conversations:
                 await self._pool.until(lambda: self._active < self._pool.limit)
                 if self._is_closed():
@@ -162,7 +159,7 @@ class Conversations:
         earlier = self._earlier.using([self._servers.name(server) for server in self._servers.ids()])
         ahead = sum(progress.demand for progress in earlier)
         self._pool.give_way(ahead, their_size=max((progress.slots for progress in earlier), default=0))
-        if self._has_begun and ahead <= 2 * self._pool.size:
+        if self._reporter.has_begun and ahead <= 2 * self._pool.size:
             self._next_may_load.set()
 
     async def _tick(self, conversing: asyncio.Task[None]) -> None:
@@ -180,7 +177,7 @@ class Conversations:
 
     async def _wait_in_line(self) -> None:
         while True:
-            await asyncio.sleep(SHARE_SECONDS if self._has_begun else _LINE_SECONDS)
+            await asyncio.sleep(SHARE_SECONDS if self._reporter.has_begun else _LINE_SECONDS)
             with suppress(StorageError):
                 await asyncio.to_thread(self._earlier.poll)
 
@@ -216,7 +213,3 @@ class Conversations:
             self._breaker.save()
         self._judging.shutdown(cancel_futures=True)
         self._backlog.records.save()
-
-
-def _first(errors: BaseException) -> BaseException:
-    return _first(errors.exceptions[0]) if isinstance(errors, BaseExceptionGroup) else errors

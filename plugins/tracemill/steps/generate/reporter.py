@@ -46,12 +46,16 @@ class Reporter:
         """How many conversations are not finished."""
         return sum(self.progress.left.values())
 
+    @property
+    def has_begun(self) -> bool:
+        return self._began is not None
+
     def expect(self, sources: Sequence[str]) -> None:
         """`sources` has the source of each conversation that is still to generate."""
         self.progress.left = dict(Counter(sources))
 
     def begin(self, slots: int) -> None:
-        if self._began is None:
+        if not self.has_begun:
             self._began = time.monotonic()
             self._last_logged = self._began
         if not self.progress.began:
@@ -101,7 +105,7 @@ class Reporter:
 
     def log(self, periodic: bool) -> None:
         """A periodic line is left out if the last one is recent."""
-        if self._began is None:
+        if not self.has_begun:
             return
         if periodic and time.monotonic() - self._last_logged < _LOG_SECONDS:
             return
