@@ -64,7 +64,7 @@ def test_a_length_stop_has_exactly_the_ids_asked_for(target):
 def test_asking_past_the_context_is_refused_with_the_limit(target):
     with pytest.raises(Refused) as caught:
         target.ask(lambda client: target.generate(client, max_new_tokens=4000))
-    assert caught.value.context_limit() == 2048
+    assert caught.value.context_limit(len(target.prompt)) == 2048
 
 
 def test_it_describes_itself_without_the_key(target):

@@ -54,6 +54,7 @@ class Behaviour:
     delay: float = 0
     slots: int = 64
     context: int = 4096
+    reserved: int = 0  # tokens of the context, for EAGLE's drafts
     fault_rate: float = 0
     api_key: str | None = None
     flags: dict = field(default_factory=dict)
@@ -201,13 +202,14 @@ class Scripted:
         model = {"model_path": name, "model_type": model_type, "weight_version": b.weight_version}
         model |= {"disaggregation_mode": b.flags.get("disaggregation_mode", "null")}
         flags = {"allow_auto_truncate": False, "api_key": b.api_key, "internal_states": [{"api_key": b.api_key}]}
+        longest = b.context - 6 - b.reserved
         answers = {
             "/v1/loads": lambda: {"process_start_time": self._worker_start(), "loads": [load]},
             "/v1/models": lambda: {"data": [card]},
             "/version": lambda: {"version": "0.32.0"},
             "/model_info": lambda: model,
             "/get_model_info": lambda: model,
-            "/server_info": lambda: {"version": "1.0.1", "max_req_input_len": b.context - 6, **flags, **b.flags},
+            "/server_info": lambda: {"version": "1.0.1", "max_req_input_len": longest, **flags, **b.flags},
             "/tokenize": lambda: {"tokens": self._tokenize(body)},
             "/parse_function_call": lambda: parse_calls(body["text"], body["tools"]),
             "/v1/chat/completions": lambda: {"choices": [{"message": {b.reasoning_field or "content": "Hm"}}]},
@@ -255,8 +257,10 @@ class Scripted:
         if real:
             self.requests.append({"rid": rid, "prompt": ids, "sampling": sampling, "text": text})
         self.asked_for.append(most)
-        if len(ids) + most > (room := min(b.context, b.flags.get("max_req_input_len", b.context) + 6)):
-            return error(400, f"This model's maximum context length is {room} tokens on this server.")
+        room, counted = min(b.context, b.flags.get("max_req_input_len", b.context) + 6), len(ids) + b.reserved
+        if counted + most > room:
+            said = f"This model's maximum context length is {room} tokens on this server."
+            return error(400, f"{said} You requested {counted} tokens from the input messages and {most} more.")
         if rid in self.running:
             return error(400, f"Duplicate request ID detected: {rid}")
         if "refuse" in directives:

@@ -23,7 +23,7 @@ import msgspec
 import numpy as np
 
 from tracemill.client.backends.base import Ask, Backend, IntervalIgnored, Piece
-from tracemill.client.backends.faults import Busy, Corrupt, Fault, patiently
+from tracemill.client.backends.faults import Busy, Corrupt, Fault, Refused, TooLong, patiently
 from tracemill.errors import FatalError
 from tracemill.model.spec import NEUTRAL_SAMPLING
 
@@ -157,6 +157,11 @@ class Receiver:
                     yield piece
             if not ended:
                 raise Fault("the stream ended before the reply did")
+        except Refused as refusal:
+            context = refusal.context_limit(len(ask.prompt))
+            if context is not None and context <= len(ask.prompt) + ask.sampling["max_new_tokens"]:
+                raise TooLong(refusal, context) from None
+            raise
         except Fault as fault:
             if ended:
                 return

@@ -83,7 +83,7 @@ def test_faults_are_told_apart(name, kind, text):
 def test_a_refusal_tells_the_context(name, limit):
     with pytest.raises(Refused) as caught:
         interpret(capture(name))
-    assert caught.value.context_limit() == limit
+    assert caught.value.context_limit(len(capture(name)["request"].get("input_ids", ""))) == limit
 
 
 def test_ids_beyond_the_servers_own_count_are_a_fault():
@@ -127,7 +127,7 @@ def test_every_stream_gives_the_same_ids_and_logprobs(name, events):
     assert [piece.finish_reason for piece in pieces] == [None] * (events - 1) + ["length"]
     with pytest.raises(Refused) as refusal:
         pieces_of(streams["too_long"])
-    assert refusal.value.context_limit() == 2048
+    assert refusal.value.context_limit(37) == 2048
 
 
 def test_a_stream_that_was_aborted_is_a_fault():

@@ -77,11 +77,13 @@ def test_a_release_that_leads_its_output_with_prompt_ids_is_refused(project_for,
     assert not server.requests
 
 
-def test_a_router_tells_its_context_only_by_refusing(project_for):
-    project, server = project_for("qwen3", flavor="router", context=300)
+@pytest.mark.parametrize("reserved", [0, 8], ids=["plain", "eagle"])
+def test_a_router_tells_its_context_only_by_refusing(project_for, reserved):
+    project, server = project_for("qwen3", flavor="router", context=300, reserved=reserved)
     project.prompts([*questions(9), "[long]"]).run()
     project.assert_matches(server.ledger, 9)
     assert project.reasons() == {"[long]": ["truncated"]}
+    assert len(project.rows("quarantine/")[0]["input_ids"]) == 300 - reserved - 1
 
 
 def test_a_rejected_key_fails_the_task_for_good(project, server):

@@ -39,9 +39,23 @@ class Corrupt(Fault):
 class Refused(Exception):
     """The server will never accept this request."""
 
-    def context_limit(self) -> int | None:
-        found = re.search(r"(?:context length (?:is|of) |max_model_len=)(\d+)", str(self))
-        return int(found[1]) if found else None
+    def context_limit(self, prompt_tokens: int) -> int | None:
+        """The most tokens of a prompt with its reply, if the refusal tells. `prompt_tokens` is how many were sent."""
+        limit = re.search(r"(?:context length (?:is|of) |max_model_len=)(\d+)", str(self))
+        if limit is None:
+            return None
+        # With EAGLE, SGLang reserves room for its drafts, and counts that as input.
+        counted = re.search(r"(\d+) tokens from the input", str(self))
+        reserved = max(0, int(counted[1]) - prompt_tokens) if counted else 0
+        return int(limit[1]) - reserved
+
+
+class TooLong(Refused):
+    """The prompt and its reply don't fit the context, which a router tells in no other way."""
+
+    def __init__(self, refusal: Refused, context: int) -> None:
+        super().__init__(str(refusal))
+        self.context = context
 
 
 def _may_pass(error: BaseException) -> bool:

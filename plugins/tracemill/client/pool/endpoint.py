@@ -10,7 +10,7 @@ from typing import Any
 
 from tracemill.client.admission import Admission, OtherModel
 from tracemill.client.backends.base import Ask, Backend, Piece, Size
-from tracemill.client.backends.faults import Busy, Disconnected, Fault, NeverConnected, Refused
+from tracemill.client.backends.faults import Busy, Disconnected, Fault, NeverConnected
 from tracemill.client.hangs import HangWatch
 from tracemill.client.pool.restarts import Comparison, RestartWatch
 from tracemill.client.pool.window import Window
@@ -145,15 +145,6 @@ class Endpoint:
         if longest_prompt and tokens >= longest_prompt:
             return 0
         return max(0, self.context - tokens - 1) if self.context else None
-
-    def learn_context(self, refusal: Refused, ask: Ask) -> bool:
-        """A router tells its context only by refusing a request. Returns whether that was the refusal's cause."""
-        limit = refusal.context_limit()
-        asked = len(ask.prompt) + ask.sampling["max_new_tokens"]
-        if limit is None or limit >= asked or self.session.server.context:
-            return False
-        self.context = min(limit, self.context or limit)
-        return True
 
     async def watch(self) -> str:
         """Follow the server's load and health. Returns, with the reason, once the server is down."""

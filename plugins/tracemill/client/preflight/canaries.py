@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tracemill.client.backends.base import Ask, Piece
-from tracemill.client.backends.faults import Refused
+from tracemill.client.backends.faults import TooLong
 from tracemill.client.receiver import Receiver
 from tracemill.client.tasks import together
 from tracemill.dataset.sessions import Status
@@ -79,10 +79,8 @@ class Canaries:
 
         try:
             return await send()
-        except Refused as refusal:  # a router doesn't tell its context until a request exceeds it
-            if (context := refusal.context_limit()) is None:
-                raise
-            self._room = context
+        except TooLong as refusal:
+            self._room = refusal.context
             return await send()
 
     async def _canary(self, ids: list[int]) -> _Canary:

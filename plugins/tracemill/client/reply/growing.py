@@ -3,12 +3,12 @@
 import asyncio
 import math
 import time
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import numpy as np
 
 from tracemill.client.backends.base import Ask, Piece
-from tracemill.client.backends.faults import Corrupt, Fault, Refused
+from tracemill.client.backends.faults import Corrupt, Fault, Refused, TooLong
 from tracemill.client.pool import Pool
 from tracemill.client.pool.endpoint import Endpoint
 from tracemill.client.reply.request import ReplyRequest, no_ids
@@ -94,8 +94,9 @@ class GrowingReply:
     async def probe(self, endpoint: Endpoint, rid: str) -> None:
         """Have the server read it all, and make one token."""
         if ask := self._ask(endpoint, 1, rid):
-            await endpoint.backend.generate(ask)
-            self.lost_tokens += 1
+            with suppress(Refused):  # `grow` gets the same refusal, and can tell a full context by it
+                await endpoint.backend.generate(ask)
+                self.lost_tokens += 1
 
     async def grow(self, endpoint: Endpoint, pool: Pool, cap: int, rid: str) -> None:
         """Until it has a finish reason. If this raises, what has arrived stays, and the next try goes on from there."""
@@ -106,9 +107,8 @@ class GrowingReply:
             except Corrupt:
                 self._drop_new_ids()
                 raise
-            except Refused as refusal:
-                if not (ask and endpoint.learn_context(refusal, ask)):
-                    raise
+            except TooLong as refusal:
+                endpoint.context = min(refusal.context, endpoint.context or refusal.context)
 
     def _ask(self, endpoint: Endpoint, wanted: int, rid: str) -> Ask | None:
         """None if the reply so far fills its cap or the server's context."""
