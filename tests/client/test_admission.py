@@ -32,6 +32,7 @@ def refused(project, why=""):
         ({}, {"weight_version": "v2"}, "weight_version v2 where they had default"),
         ({}, {"flags": USUAL | {"quantization": "awq"}}, "quantization awq where they had none"),
         ({}, {"flags": USUAL | {"dtype": "half", "kv_cache_dtype": "fp8_e5m2"}}, "dtype float16.*fp8_e5m2"),
+        ({}, {"flags": USUAL | {"enable_watermark": True}}, "enable_watermark True where they had none"),
         ({}, {"weights": 1}, "off their logprobs"),
         ({"flavor": "router"}, {"flavor": "router", "weights": 1}, "off their logprobs"),
         ({"flavor": "vllm"}, {"flavor": "vllm", "weights": 1}, "off their logprobs"),
@@ -50,6 +51,7 @@ def test_the_next_nights_server_gets_no_prompt_if_it_is_another_model(project, s
     "other",
     [
         {"slots": 3, "noise": 0.02, "flags": USUAL | {"tp_size": 4, "device": "cuda", "kv_cache_dtype": "bf16"}},
+        {"flags": USUAL | {"enable_watermark": False}},
         {"flavor": "router"},
         {"flavor": "vllm"},
     ],
@@ -124,6 +126,12 @@ def test_a_set_that_was_mixed_before_it_knew_its_makers_goes_on_with_either_and_
     refused(project.attach(serve(weights=2)).prompts(questions(10)), "(logprobs|weight_version)")
     project.attach(server).run()
     assert len(project.rows()) == 10 and bool(project.manifest.mixed) == ("weight_version" in second)
+
+
+def test_a_watermark_is_no_part_of_a_replys_key(project):
+    plain = prepare(project.launch().recipe, dry=True).settings.model
+    marked = prepare(project.launch(args={"enable_watermark": True}).recipe, dry=True).settings.model
+    assert marked.identity == plain.identity
 
 
 def test_the_cpu_keeps_the_number_type_that_the_data_set_began_with(project, serve):

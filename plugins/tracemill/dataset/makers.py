@@ -78,6 +78,8 @@ def traits_of(server: ServerInfo, model: ModelSpec) -> dict[str, Any]:
     """All that a server tells of itself which changes the output, with one name for each value."""
     flags = server.flags or {}
     traits = {name: _OTHER_NAMES.get(str(flags[name]), flags[name]) for name in OUTPUT_FLAGS if name in flags}
+    if flags:  # a release without this flag has no watermark
+        traits.setdefault("enable_watermark", False)
     if traits.get("dtype") == "auto" and model.stored_dtype in ("bfloat16", "float16"):
         traits["dtype"] = model.stored_dtype
     if "quantization" in traits:  # a checkpoint's own needs no flag, and a GPU may pick other kernels for it

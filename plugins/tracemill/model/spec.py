@@ -20,11 +20,12 @@ from tracemill.model.weight_files import WeightFile, local_weights
 from tracemill.recipe import Recipe
 from tracemill.recipe.schema import Model
 
-# Server flags that change which tokens come out.
-OUTPUT_FLAGS = (
+# Server flags that change which tokens come out. Stored keys are made with the first list, so it can't grow.
+_KEYED_FLAGS = (
     *("dtype", "quantization", "kv_cache_dtype", "torchao_config", "modelopt_quant"),
     *("json_model_override_args", "enable_fp32_lm_head"),
 )
+OUTPUT_FLAGS = (*_KEYED_FLAGS, "enable_watermark")
 NEUTRAL_SAMPLING = {
     "temperature": 1.0,
     "top_p": 1.0,
@@ -161,7 +162,7 @@ def describe_model(
             modes[source.label] = mode_under(recipe.as_seen_by(source))
         except UsageError as error:
             raise UsageError(f"Source {source.label} has its own template_kwargs, and with them: {error}") from None
-    flags = [(name, launch.args[name]) for name in OUTPUT_FLAGS if launch and name in launch.args]
+    flags = [(name, launch.args[name]) for name in _KEYED_FLAGS if launch and name in launch.args]
     return ModelSpec(
         path=model.path,
         commit=found.commit,
