@@ -12,6 +12,7 @@ import argparse
 import asyncio
 import json
 import logging
+import random
 import re
 import resource
 import socket
@@ -172,6 +173,10 @@ class Simulator:
         sampling = body["sampling_params"]
         if sampling["max_new_tokens"] == 0:
             return _json({"meta_info": {"input_token_logprobs": _logprobs(prompt)}})
+        if sampling.get("ignore_eos"):  # preflight's test that the server samples
+            ids = [random.randrange(4) if sampling["temperature"] else 0 for _ in range(sampling["max_new_tokens"])]
+            counts = {"prompt_tokens": len(prompt), "completion_tokens": len(ids)}
+            return _json({"output_ids": ids, "meta_info": {"finish_reason": {"type": "length"}, **counts}})
         asked = self._length_asked_in(prompt)
         length = asked or _UNASKED_TOKENS
         reply_begins = prompt.index(self._opening[0]) + len(self._opening) if asked else len(prompt)
