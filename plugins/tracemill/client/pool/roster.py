@@ -178,11 +178,20 @@ class Roster:
         # Where we can't tell one start of a server from the next, any return is taken for a new one.
         may_be_new = status.start_id is not None and not address.start_id
         session = await self._sessions.open(backend, address.start_id, fresh=self._preflight_again or may_be_new)
+        size, fixed = await patiently(backend.size), self._servers.recipe.generate.concurrency
+        if self._first_contact and fixed and 0 < size.slots < fixed:
+            log.warning(
+                "generate.concurrency is %d, but %s runs only %d requests at once, and the rest wait in its queue. "
+                "To run more, raise its max_running_requests, which is 48 by default if it speculates.",
+                fixed,
+                address.url,
+                size.slots,
+            )
         endpoint = Endpoint(
             address,
             backend,
             session,
-            size=await patiently(backend.size),
+            size=size,
             load=await patiently(backend.load),
             recipe=self._servers.recipe,
             model=self._servers.model,
