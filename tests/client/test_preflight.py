@@ -19,7 +19,7 @@ def test_a_sound_server_passes_everything_and_the_manifest_says_so(project):
     project.run()
     found = statuses(project)
     assert found.pop("same model") == "not checked"  # there is no earlier server
-    assert set(found.values()) == {"passed"} and len(found) == 9
+    assert set(found.values()) == {"passed"} and len(found) == 10
     assert project.manifest.servers[0].server.version == "1.0.1"
 
 
@@ -108,6 +108,13 @@ def test_a_kv_pool_below_the_context_limits_the_reply_and_fails_no_prompt(projec
     project, server = project_for("qwen3", flags={"max_req_input_len": 500})
     project.run()
     assert len(project.rows()) == len(server.requests) == 5 and "context of 506 tokens" in caplog.text
+
+
+@pytest.mark.parametrize(("concurrency", "warnings"), [(128, 1), (48, 0), ("auto", 0)])
+def test_a_fixed_concurrency_beyond_the_slots_is_said_once(project_for, caplog, concurrency, warnings):
+    project, _ = project_for("qwen3", slots=48)
+    project.set(generate={"concurrency": concurrency, "chunk_size": 2}).run()
+    assert caplog.text.count("runs only 48 requests at once") == warnings
 
 
 def test_check_says_when_the_context_would_cut_replies(project):

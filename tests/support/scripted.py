@@ -60,6 +60,7 @@ class Behaviour:
     flags: dict = field(default_factory=dict)
     weight_version: str = "default"
     weights: int = 0  # servers with other ones give other logprobs
+    greedy: float = 0  # the share of speculated tokens that are the likeliest, whatever the temperature
     misscored: str | None = None  # a reply whose prompt has this text is scored wrongly
     reasoning_field: str | None = "reasoning_content"
     logprobs: str | None = "original"  # or "scaled" by temperature, or "drifting" once preflight is over
@@ -252,7 +253,7 @@ class Scripted:
             scores = [{str(id_): {"logprob": p + b.noise, "rank": 1}} for p, id_, _ in logprobs(ids, 1, 1, b.weights)]
             return web.json_response({"choices": [{"prompt_logprobs": [None, *scores]}]})
         real = not rid.startswith("preflight") and text != "Hello"
-        real = real and not (b.flavor == "vllm" and re.search(r"What|How many", text))
+        real = real and not (b.flavor == "vllm" and re.search(r"What|How many|^Unrelated", text))
         directives = set(re.findall(r"\[([a-z-]+)\]", text)) | ({b.always} if real else set())
         if real:
             self.requests.append({"rid": rid, "prompt": ids, "sampling": sampling, "text": text})
@@ -261,6 +262,8 @@ class Scripted:
         if counted + most > room:
             said = f"This model's maximum context length is {room} tokens on this server."
             return error(400, f"{said} You requested {counted} tokens from the input messages and {most} more.")
+        if b.flavor == "vllm" and sampling.get("temperature", 1) > 2:
+            return error(400, "temperature must be in [0, 2]")
         if rid in self.running:
             return error(400, f"Duplicate request ID detected: {rid}")
         if "refuse" in directives:
@@ -324,6 +327,8 @@ class Scripted:
         fault = "abort" if aborted.is_set() else next(iter(directives & set(FAULTS)), None)
         if not fault and self._random.random() < b.fault_rate:
             fault = self._random.choice(FAULTS)
+        if text.startswith("Unrelated") and not fault:
+            return web.json_response(self._answer(ids, self._draw(ids, sampling, most), {"type": "length"}))
         known = self._recall(ids, text, directives)
         given = len(ids) - len(known["prompt"])
         output = known["output"][given:]
@@ -369,6 +374,19 @@ class Scripted:
                 return web.Response(text=data, content_type="application/json")
             await stream.write(f"data: {data}\n\n".encode() + b"data: [DONE]\n\n" * last)
         return stream
+
+    def _draw(self, ids, sampling, most):
+        """From a model that gives its likeliest token half the time. A request's first token is not speculated."""
+        output, chance = [], random.Random(sampling.get("sampling_seed", 42) if self._is_deterministic else None)
+        while len(output) < most:
+            is_greedy = sampling["temperature"] == 0 or (output and chance.random() < self.b.greedy)
+            rank = 0 if is_greedy else chance.choice([0, 0, 0, 1, 2, 3])
+            output.append(100 + (hash((*ids, *output)) + rank) % 50)
+        return output
+
+    @property
+    def _is_deterministic(self):
+        return self.b.flags.get("enable_deterministic_inference")
 
     async def _abort(self, request, stream, ids, output):
         answer = self._answer(ids, output, {"type": "abort", "message": "Aborted"})

@@ -58,7 +58,7 @@ class Admission:
     async def has_changed(self, backend: Backend, session: str) -> str | None:
         """How the server now differs from the one that this session began with, if it does."""
         maker = self.makers.of(session)
-        return await _disagreement(backend, maker.probes, maker.tolerance) if maker else None
+        return await disagreement_of(backend, maker.probes, maker.tolerance) if maker else None
 
     async def _difference(self, backend: Backend, maker: Maker, candidate: Maker, retired: set[str]) -> str | None:
         if differences := maker.differences(candidate.traits):
@@ -66,13 +66,13 @@ class Admission:
         if not candidate.probes:  # it can't score
             return None
         tolerance = max(maker.tolerance, candidate.tolerance)
-        if disagreement := await _disagreement(backend, maker.probes, tolerance):
+        if disagreement := await disagreement_of(backend, maker.probes, tolerance):
             return disagreement
         # Assumed sessions may be of several models, so agreeing with one of them is enough.
         sessions = [id_ for id_ in (maker.sessions if maker.probes else maker.assumed) if id_ not in retired]
         for session in reversed(sessions[-_MOST_SESSIONS:]):
             if replies := await asyncio.to_thread(_stored_replies, self._storage, session):
-                disagreement = await _disagreement(backend, replies, tolerance)
+                disagreement = await disagreement_of(backend, replies, tolerance)
                 if disagreement is None or maker.probes:
                     break
         return disagreement
@@ -104,7 +104,7 @@ def _with_session(makers: Makers, seen: Makers, match: Maker | None, candidate: 
     return replace(makers, admitted=admitted)
 
 
-async def _disagreement(backend: Backend, replies: Sequence[Probe], tolerance: float) -> str | None:
+async def disagreement_of(backend: Backend, replies: Sequence[Probe], tolerance: float) -> str | None:
     """By the median, so that one unlucky reply decides nothing."""
     gaps = []
     for reply in replies:

@@ -58,6 +58,7 @@ class Session(msgspec.Struct, frozen=True):
     pace: float | None = None  # tokens a second for one request, in preflight
     ignores_interval: bool = False  # it streams token by token, as behind a router
     preflight_tokens: int = 0
+    preflight_of: str | None = None  # the earlier session with this very process, whose findings it has taken over
     accepted_despite: str | None = None  # how it differs from the data set's earlier servers
 
     @property

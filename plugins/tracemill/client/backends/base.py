@@ -37,6 +37,7 @@ class Abilities:
     replays: bool = False  # it can score whole replies beside its other work, as the replay proof needs
     parses_calls: bool = False
     may_be_deterministic: bool = False  # it has a mode in which all requests without a seed share one
+    hides_servers: bool = False  # any flags that it shows are those of one server among several
     renders_harmony: bool = False  # it renders gpt-oss with its own code rather than the model's template
     # The penalties that count only a request's own output, and so begin again when a reply is continued from its ids.
     forgetful_penalties: tuple[str, ...] = ("presence_penalty", "frequency_penalty", "repetition_penalty")

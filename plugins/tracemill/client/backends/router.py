@@ -27,6 +27,8 @@ _PARSERS = {
 
 
 class Router(Sglang):
+    abilities = replace(Sglang.abilities, hides_servers=True)
+
     @classmethod
     async def recognise(cls, http: Http, card: dict[str, Any]) -> Self | None:
         return cls(http) if card.get("owned_by") != "sglang" and "workers" in await http.optional("/workers") else None

@@ -12,6 +12,7 @@ from tracemill.client.backends.base import Backend
 from tracemill.client.backends.faults import Absent, Corrupt, Disconnected, Fault, Refused, patiently
 from tracemill.client.preflight.canaries import QUESTIONS, Canaries, Finding
 from tracemill.client.preflight.scoring import Calibration, calibrate
+from tracemill.client.preflight.speculation import prove_sampling
 from tracemill.client.receiver import Receiver
 from tracemill.client.rendering import calls_unparsed, render_on_server, tool_parser
 from tracemill.dataset.sessions import LEAST_TOLERANCE, REPLAY, TOOL_PARSER, PreflightCheck, ServerInfo
@@ -60,6 +61,7 @@ class Preflight:
             ("thinking", partial(self._thinking, self._chat)),
             *((f"thinking in {label}", partial(self._thinking, self._chat.of(label))) for label in self._spec.modes),
             ("canaries", self._canaries),
+            ("sampling", self._sampling),
             ("chat endpoint", self._chat_endpoint),
             (REPLAY, self._replay),
             (TOOL_PARSER, self._tool_parser),
@@ -193,6 +195,18 @@ class Preflight:
         first, second = [(await self._canary.ask(ids, _PROBE_TOKENS, **wild)).output_ids.tolist() for _ in range(2)]
         return bool(first == second)
 
+    async def _sampling(self) -> Finding:
+        """The replay proof can't show this, since a greedy reply has the right logprobs too."""
+        flags = self._info.flags
+        if flags and not flags.get("speculative_algorithm") and not self._backend.abilities.hides_servers:
+            return "passed", "it does not speculate"
+        if all(mode.sampling["temperature"] == 0 for mode in self._spec.in_every_mode):
+            return "not checked", "the recipe's temperature is 0"
+        try:
+            return await prove_sampling(self._backend, self._chat, seeded=self.takes_seeds)
+        except Refused as error:
+            return "failed", f"it may speculate, and refuses the requests that would show that it samples ({error})"
+
     async def _chat_endpoint(self) -> Finding:
         if self._spec.markers is None or not self._spec.must_think:
             return "not checked", "no reasoning is expected"
@@ -220,7 +234,9 @@ class Preflight:
         """Whether the logprobs that this server returns with a reply can be reproduced by scoring it."""
         settings = self._recipe.validation.replay
         samplings = [each.sampling for each in self._spec.in_every_mode if not has_penalties(each.sampling)]
-        hot, ids = any(each["temperature"] not in (0, 1) for each in samplings), await self._prompt(QUESTIONS[0])
+        # Only the proof needs a hot calibration, and vLLM would refuse its temperature.
+        hot = self._backend.abilities.replays and any(each["temperature"] not in (0, 1) for each in samplings)
+        ids = await self._prompt(QUESTIONS[0])
 
         async def calibrated(hot: bool) -> Calibration | None:
             tokens, size = self._probe_tokens, self._spec.vocab_size
@@ -271,17 +287,23 @@ class Preflight:
 
 
 async def _shown(name: str, check: Callable[[], Awaitable[Finding]]) -> PreflightCheck:
-    """Run a check, and say so while it takes long. The caller reports a failure."""
+    """Run a check, and say so while it takes long."""
     began, task = time.monotonic(), asyncio.ensure_future(check())
     try:
         while not (await asyncio.wait([task], timeout=_REPORT_SECONDS))[0]:
             log.info("  %-13s running (%.0f s)", name, time.monotonic() - began)
     finally:
         task.cancel()
-    status, detail = task.result()
-    if status != "failed":
-        log.log(logging.WARNING if status == "warning" else logging.INFO, "  %-13s %s: %s", name, status, detail)
-    return PreflightCheck(name, status, detail)
+    found = PreflightCheck(name, *task.result())
+    show(found)
+    return found
+
+
+def show(check: PreflightCheck) -> None:
+    """Log a check, unless it has failed: that becomes an error."""
+    if check.status != "failed":
+        level = logging.WARNING if check.status == "warning" else logging.INFO
+        log.log(level, "  %-13s %s: %s", check.name, check.status, check.detail)
 
 
 def _model_name(path: str) -> str:

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tracemill.client.preflight.passes import revoke_passes
 from tracemill.client.reply import PARSER_AWAY
 from tracemill.dataset import journal
 from tracemill.dataset.journal import unfinished
 from tracemill.dataset.prompts import prompts_in
 from tracemill.dataset.records import Prompt
+from tracemill.errors import FatalError
 from tracemill.steps.generate.breaker import Tripped
 from tracemill.steps.generate.records import ChunkRecords, Unjudged
 from tracemill.steps.generate.replay import require_no_mismatch
@@ -82,6 +84,8 @@ class Attempt:
             self.reporter.save("failed", str(error))
         else:
             self.reporter.save("done")
+        if isinstance(error, FatalError):  # a server may be at fault, as when the breaker trips
+            revoke_passes(self._run.storage)
 
     def _delete_pieces(self, own_files: Sequence[str]) -> None:
         storage = self._run.storage
