@@ -27,7 +27,7 @@ class Pass(msgspec.Struct, frozen=True):
 def subject_of(process: str, recipe: Recipe, model: ModelSpec, *, has_tools: bool) -> str:
     """A name for all that a preflight's findings depend on, other than the weights."""
     sections = recipe.model_dump(mode="json", include={"model", "sampling", "validation"})
-    spec = msgspec.structs.replace(model, first_dtype=None)  # which the first session sets
+    spec = msgspec.structs.replace(model, first_traits={})  # which the first session sets
     return digest(version("tracemill"), process, spec, sections, recipe.server.served_model, has_tools)
 
 
