@@ -79,12 +79,13 @@ def test_benchmark_items_are_removed_by_overlap(project, select):
         "messages": [{"role": r, "content": c} for r, c in (("user", "Hi"), ("assistant", ""), ("user", BENCHMARK))]
     }
     leaked = [f"Solve: {BENCHMARK.upper()[:70]}", "what is 2+2", "Please: write a function that adds two numbers!"]
+    leaked.append({"system": f"An example: {BENCHMARK}", "prompt": "Now you."})
     clean = ["Natalia sold clips to 48 of her friends.", "What is 2 + 2 + 7?"]
     project.prompts([*leaked, later_turn, f"问题：{chinese}？", *clean]).set(exclude=[{"path": "bench.jsonl"}])
     found = select({"path": "set.jsonl"})
-    assert found.texts == clean and found.counts[0].filtered_by == {"exclude": 5}
+    assert found.texts == clean and found.counts[0].filtered_by == {"exclude": 6}
     project.prompts(["Another"], "bench.jsonl")
-    assert len(select({"path": "set.jsonl"}).texts) == 7
+    assert len(select({"path": "set.jsonl"}).texts) == 8
 
 
 @pytest.mark.slow

@@ -42,11 +42,12 @@ class Benchmarks:
                     self._add_own_runs(words, mask)
 
     def match(self, script: Script) -> str | None:
-        """The words that a user's turn shares with an item, if any."""
+        """The words that any turn shares with an item, since a worked example may stand in a system prompt."""
         if not self._runs and not self._whole:
             return None
-        for words in _user_words(script):
-            if words in self._whole:
+        for message in script.said:
+            words = _words(message.content)
+            if message.role == "user" and words in self._whole:
                 return " ".join(words)
             for start in range(len(words) - self._anchor + 1):
                 for length in self._lengths.get(hash(words[start : start + self._anchor]), ()):
@@ -102,5 +103,8 @@ class Benchmarks:
 
 
 def _user_words(script: Script) -> Iterator[Words]:
-    texts = (normalized(message.content) for message in script.said if message.role == "user")
-    return (words for text in texts if (words := tuple(_WORD.findall(text))))
+    return (words for message in script.said if message.role == "user" and (words := _words(message.content)))
+
+
+def _words(text: str) -> Words:
+    return tuple(_WORD.findall(normalized(text)))
