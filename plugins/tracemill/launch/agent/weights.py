@@ -7,6 +7,7 @@ import logging
 import shutil
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 _SPARE_BYTES = 1 << 30
 _MOST_SMALL_BYTES = 256 << 20
 _REPORT_SECONDS = 15
+_ABANDONED_SECONDS = 120  # a download that runs touches its marks every few seconds
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,12 @@ def check_weights(path: str, expected: list[WeightFile]) -> str:
 def download(interpreter: Interpreter, model: HubModel, weights: list[WeightFile], stop: threading.Event) -> str:
     """Fetch what is missing of the model's small files and these weights. Returns their folder."""
     pointer = home.folder("models") / model.pointer
+    mark = f"tracemill-{uuid.uuid4().hex[:8]}"
     if not (pointer.exists() and (snapshot := Path(pointer.read_text())).is_dir()):
-        snapshot = _fetch(interpreter, model, model.small_files, stop)
+        snapshot = _fetch(interpreter, model, model.small_files, mark, stop)
         home.replace_file(pointer, str(snapshot).encode())
+    blobs = snapshot.parents[1] / "blobs"
+    _remove_parts(blobs, mark)
     # An interrupted download goes on with the files that are not whole yet.
     missing = [file for file in weights if not (snapshot / file.name).exists()]
     if not missing:
@@ -81,7 +86,6 @@ def download(interpreter: Interpreter, model: HubModel, weights: list[WeightFile
             f"{free / 1e9:.1f} GB free. Free some space, move HF_HOME, or set server.launch.model_path to a copy."
         )
     log.info("Downloading %s (%.1f GB)", model.repo, total / 1e9)
-    blobs = snapshot.parents[1] / "blobs"
     reported = time.monotonic()
 
     def report() -> None:
@@ -92,17 +96,33 @@ def download(interpreter: Interpreter, model: HubModel, weights: list[WeightFile
                 fetched = sum(part.stat().st_size for file in missing for part in blobs.glob(f"{file.hash}*"))
                 log.info("Downloading %s: %.1f of %.1f GB", model.repo, fetched / 1e9, total / 1e9)
 
-    return str(_fetch(interpreter, model, [file.name for file in missing], stop, report))
+    try:
+        return str(_fetch(interpreter, model, [file.name for file in missing], mark, stop, report))
+    finally:
+        _remove_parts(blobs, mark)
+
+
+def _remove_parts(blobs: Path, ended: str) -> None:
+    """Remove what the download with this mark has left, and any other of ours that was killed.
+
+    The Hub's client never goes on with a part. Parts without a mark are another program's, and may still be growing.
+    """
+    for mark in blobs.glob("*.incomplete.tracemill-*"):
+        with suppress(OSError):
+            if mark.suffix == f".{ended}" or time.time() - mark.stat().st_mtime > _ABANDONED_SECONDS:
+                mark.with_suffix("").unlink(missing_ok=True)
+                mark.unlink()
 
 
 def _fetch(
     interpreter: Interpreter,
     model: HubModel,
     names: list[str],
+    mark: str,
     stop: threading.Event,
     meanwhile: Callable[[], object] = lambda: None,
 ) -> Path:
-    order = json.dumps([model.repo, model.commit, names, model.token])
+    order = json.dumps([model.repo, model.commit, names, model.token, mark])
     env = interpreter.environment() | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     result = processes.run(interpreter.script("download.py"), stop, env=env, given=order, meanwhile=meanwhile)
     if result.returncode:
