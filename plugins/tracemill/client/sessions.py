@@ -37,7 +37,7 @@ class Sessions:
         self._chat = chat
         self.admission = Admission(run.storage, model)
 
-    async def open(self, backend: Backend, start_id: str, *, fresh: bool) -> Session:
+    async def open(self, backend: Backend, start_id: str, *, fresh: bool, image: str | None = None) -> Session:
         """This run's session with a server, after a preflight unless it has passed one since it started.
 
         A `fresh` session is a new one, for which the server is compared with the data set's earlier ones again.
@@ -64,6 +64,7 @@ class Sessions:
             if is_known and (start_id or started or not await self.admission.has_changed(backend, session.id)):
                 return session
         session = await self._begin(backend, info, seen if start_id or started else "", tells_load=load is not None)
+        session = replace(session, image=image)
         await self._conclude(session, name)
         return session
 

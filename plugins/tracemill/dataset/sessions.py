@@ -60,6 +60,7 @@ class Session(msgspec.Struct, frozen=True):
     preflight_tokens: int = 0
     preflight_of: str | None = None  # the earlier session with this very process, whose findings it has taken over
     accepted_despite: str | None = None  # how it differs from the data set's earlier servers
+    image: str | None = None  # as NAME@DIGEST, if tracemill launched the server from one
 
     @property
     def failure(self) -> PreflightCheck | None:

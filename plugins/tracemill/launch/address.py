@@ -12,6 +12,7 @@ class Address:
     api_key: str | None = field(default=None, repr=False)
     via: str | None = None  # where this process connects instead, such as the end of a tunnel
     start_id: str = ""  # new at each of the server's starts
+    image: str | None = None  # that it runs from, as NAME@DIGEST
     role: str = "server"
     sides: tuple["Address", ...] = ()  # the prefill and decode servers behind it
     most_requests: int | None = None  # at once, if the way there sets a limit

@@ -177,7 +177,8 @@ class Roster:
             await backend.abort(status.orphans)
         # Where we can't tell one start of a server from the next, any return is taken for a new one.
         may_be_new = status.start_id is not None and not address.start_id
-        session = await self._sessions.open(backend, address.start_id, fresh=self._preflight_again or may_be_new)
+        fresh = self._preflight_again or may_be_new
+        session = await self._sessions.open(backend, address.start_id, fresh=fresh, image=address.image)
         size, fixed = await patiently(backend.size), self._servers.recipe.generate.concurrency
         if self._first_contact and fixed and 0 < size.slots < fixed:
             log.warning(
