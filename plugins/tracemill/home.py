@@ -19,7 +19,7 @@ _STORAGE_FOLDERS = ("datasets", "spool")  # storage would make these itself, wit
 # All that any release has made. A home that holds nothing else is tracemill's alone.
 _FOLDERS = (
     *_STORAGE_FOLDERS,
-    *("agents", "airflow", "downloads", "drafters", "holds", "hosts", "jobs", "keys"),
+    *("agents", "airflow", "downloads", "drafters", "holds", "hosts", "images", "jobs", "keys"),
     *("models", "outlines", "places", "runtimes", "servers", "sessions", "sharing"),
 )
 _FOR_OTHERS = stat.S_IRWXG | stat.S_IRWXO

@@ -269,6 +269,7 @@ class Launcher:
         return replace(
             addresses[0],
             start_id=states[0].start_id if len(states) == 1 else digest([state.start_id for state in states]),
+            image=", ".join(sorted({state.image for state in states if state.image})) or None,  # nodes may differ
             sides=tuple(addresses[1:]),
             note_progress=self._note_progress,
         )

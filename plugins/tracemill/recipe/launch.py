@@ -5,10 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from tracemill.recipe.fields import Count, Location, Program, Seconds, Section
+from tracemill.recipe.fields import Count, Location, OneOrMore, Program, Seconds, Section
 
 _SECRET_NAME = re.compile(r"(^|_)(key|secret|password|(hf|hub|api|auth|access|session)_token)$", re.I)
 _USUAL_REPLICAS = 4
+_IMAGE_FILES = {".sif": "apptainer", ".sqsh": "pyxis"}
+_IMAGE_NAME = re.compile(r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.ASCII)
 _OUR_JOB_OPTIONS = ("job_name", "output", "chdir", "export", "requeue", "nodes", "array", "wrap", "wait", "clusters")
 
 
@@ -77,6 +79,10 @@ class Launch(Section):
     args: Flags = {}
     cookbook: bool | str | None = None
     python: Program | None = None
+    image: Program | None = None
+    engine: Literal["apptainer", "pyxis", "docker", "podman"] | None = None
+    engine_args: Annotated[list[str], OneOrMore] = []
+    mounts: Annotated[list[str], OneOrMore] = []
     device: Literal["auto", "cpu", "gpu"] = "auto"
     host: str = "127.0.0.1"
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
@@ -106,6 +112,48 @@ class Launch(Section):
     @classmethod
     def _in_the_hosts_home(cls, value: Any, resolve: Any, info: ValidationInfo) -> Any:
         return value if info.data.get("ssh") and str(value).startswith("~/") else resolve(value)
+
+    @field_validator("image", mode="wrap")
+    @classmethod
+    def _name_or_file(cls, value: Any, resolve: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, str):
+            return resolve(value)
+        if value.endswith(tuple(_IMAGE_FILES)) and "://" not in value:
+            if value.startswith("~/") and info.data.get("ssh"):
+                return value
+            return resolve(value if "/" in value else f"./{value}")
+        name = value.removeprefix("docker://")
+        if name.startswith(("-", ".")) or not _IMAGE_NAME.fullmatch(name):
+            raise ValueError(
+                "write an image's name, such as lmsysorg/sglang:v1.0.1, or the path of a .sif or .sqsh file"
+            )
+        return name
+
+    @field_validator("engine_args")
+    @classmethod
+    def _without_secrets(cls, words: list[str]) -> list[str]:
+        _no_secrets(dict.fromkeys(re.findall(r"(\w+)=", " ".join(words))))
+        return words
+
+    @field_validator("mounts")
+    @classmethod
+    def _source_and_target(cls, mounts: list[str]) -> list[str]:
+        for mount in mounts:
+            if not re.fullmatch(r"~?/[^:,]*(:/[^:,]+)?(:ro)?", mount):
+                raise ValueError(f"write {mount!r} with full paths, as /data, /data:ro or /data:/inside")
+        return mounts
+
+    @model_validator(mode="after")
+    def _suits_the_image(self) -> Self:
+        if self.image is None:
+            for name in ("engine", "engine_args", "mounts"):
+                if getattr(self, name):
+                    raise ValueError(f"{name} has no effect without image")
+            return self
+        for suffix, engine in _IMAGE_FILES.items():
+            if self.image.endswith(suffix) and self.engine not in (None, engine):
+                raise ValueError(f"{self.engine} can't run a {suffix} file. Take out engine, or name another image")
+        return self
 
     @model_validator(mode="after")
     def _one_shape(self) -> Self:

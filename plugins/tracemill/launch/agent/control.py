@@ -12,7 +12,7 @@ import subprocess
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from tracemill import home
 from tracemill.errors import FatalError, Stopped, TracemillError
@@ -30,7 +30,7 @@ from tracemill.launch.agent.folder import (
     write_json,
 )
 from tracemill.launch.agent.processes import Process
-from tracemill.launch.agent.supervisor import GRACE_SECONDS
+from tracemill.launch.agent.supervisor import GRACE_SECONDS, stop_server
 
 log = logging.getLogger(__name__)
 
@@ -210,7 +210,9 @@ def _start_supervisor(folder: ServerFolder, command: Command, interpreter: Inter
     assert supervisor.stdin
     with supervisor.stdin:
         folder.save(State(command, Process.of(supervisor.pid), phase="starting"))
-        supervisor.stdin.write(json.dumps({"env": interpreter.environment(), "api_key": api_key}).encode())
+        image = asdict(interpreter.image) if interpreter.image else None
+        given = {"env": interpreter.environment(), "api_key": api_key, "image": image}
+        supervisor.stdin.write(json.dumps(given).encode())
     threading.Thread(target=supervisor.wait, daemon=True).start()  # leave no zombie
 
 
@@ -276,8 +278,8 @@ def _clear_remains(folder: ServerFolder, state: State) -> None:
     """End what a dead supervisor has left running. This is done only once, since the pid may be reused later."""
     if state.phase in ("stopped", "failed"):
         return
-    if state.server and (survivors := state.server.stop_session(grace=0)):
-        names = ", ".join(map(processes.describe, survivors))
+    if survivors := stop_server(state, grace=0):
+        names = ", ".join(survivors)
         raise TracemillError(f"SGLang survived SIGKILL: {names}. The GPU driver may be stuck; check the host.")
     folder.key_file.unlink(missing_ok=True)
     folder.save(replace(state, phase="stopped"))

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import logging
 import os
 import shutil
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tracemill.errors import FatalError
-from tracemill.launch.agent import cpu
+from tracemill.launch.agent import cpu, images, mounts
+from tracemill.launch.agent.images import Image, Pulled
 
 log = logging.getLogger(__name__)
 
+INSIDE = "TRACEMILL_INSIDE"  # the variable in which a wrapper is given those of its container
 _PACKAGES = Path(__file__).parents[3]
 # The server may run a model's own code, and needs none of Airflow's or storage's secrets.
 _WITHHELD = ("AIRFLOW", "_AIRFLOW", "AWS_", "PYTHONDONTWRITEBYTECODE")  # with the last, each start compiles anew
@@ -25,16 +28,29 @@ _WITHHELD = ("AIRFLOW", "_AIRFLOW", "AWS_", "PYTHONDONTWRITEBYTECODE")  # with t
 class Interpreter:
     python: str
     env: dict[str, str]  # over the host's own
+    image: Image | None = None  # that the Python is in
 
     def environment(self) -> dict[str, str]:
         # Logprobs before temperature is applied, which is what the replay proof can reproduce.
         ours = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
+        if self.image:  # the recipe's PATH, say, is not for the engine
+            return inherited() | {INSIDE: json.dumps(ours | self.env)}
         environment = inherited() | ours | self.env
         return environment | {"PATH": _with_own_programs(self.python, environment.get("PATH", os.defpath))}
 
     def script(self, name: str) -> list[str]:
         """The command that runs one of the agent's scripts in this Python."""
-        return [self.python, str(Path(__file__).with_name("scripts") / name)]
+        argv = [self.python, str(Path(__file__).with_name("scripts") / name)]
+        return in_container(self.image, images.find(self.image), argv) if self.image else argv
+
+
+def in_container(image: Image, pulled: Pulled, argv: list[str], folder: Path | None = None) -> list[str]:
+    """The command that runs a Python command in an image, for as long as this process lives.
+
+    The container can read each path among the arguments, those added later too, and can write to `folder`.
+    """
+    given = {"image": asdict(image), "pulled": asdict(pulled), "folder": folder and str(folder), "parent": os.getpid()}
+    return own_command("containers", json.dumps(given), *argv)
 
 
 def inherited() -> dict[str, str]:
@@ -70,12 +86,15 @@ def installed_sglang() -> str | None:
 
 
 def make_ready(interpreter: Interpreter, disaggregated: bool, stop: threading.Event) -> None:
-    """Install the CPU runtime if that is the Python to use. Any other Python has to be there."""
-    if interpreter.python == str(cpu.python()):
+    """Pull the image, or install the CPU runtime, if the Python is in either. Any other Python has to be there."""
+    if interpreter.image:
+        mounts.of_recipe(interpreter.image.mounts)  # a wrong path fails here, before the pull
+        images.pull(interpreter.image, stop)
+    elif interpreter.python == str(cpu.python()):
         cpu.install(stop, disaggregated)
     elif not shutil.which(interpreter.python, path=interpreter.environment()["PATH"]):
         raise FatalError(
             f"No SGLang was found to launch ({interpreter.python} is not a program here). Install sglang in an "
             "environment of its own and set server.launch.python or TRACEMILL_SGLANG_PYTHON to its python, "
-            "or attach to a running server with server.urls."
+            "name its image in server.launch.image, or attach to a running server with server.urls."
         )

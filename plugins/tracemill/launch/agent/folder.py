@@ -71,6 +71,8 @@ class State:
     began: float = 0  # the time of that start
     restarts: int = 0
     error: str | None = None
+    engine: str | None = None  # if `server` is the wrapper of a container
+    image: str | None = None  # of that container, as NAME@DIGEST
 
     @property
     def running(self) -> bool:

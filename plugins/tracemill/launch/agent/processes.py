@@ -129,6 +129,19 @@ def kill_family(pid: int) -> None:
     send(pid, signal.SIGKILL)
 
 
+def families_of(word: str) -> list[int]:
+    """The processes whose last argument is this word, with all that they have started."""
+    parents = {pid: int(stat[_PARENT]) for pid, stat in _living()}
+    found = []
+    for pid in parents:
+        with suppress(OSError):
+            if (_PROC / f"{pid}/cmdline").read_bytes().endswith(f"\0{word}\0".encode()):
+                found.append(pid)
+    for pid in found:  # which grows meanwhile
+        found += [child for child, parent in parents.items() if parent == pid and child not in found]
+    return found
+
+
 def describe(pid: int) -> str:
     """A process as `pid 7 (command)`, less the values of flags that may be secret."""
     try:

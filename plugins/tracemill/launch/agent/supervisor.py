@@ -1,6 +1,6 @@
 """The detached process that owns one process of a server: it restarts a crash or a hang, and stops it once unused.
 
-It is given the server's identity as its argument, and the server's environment and key on stdin.
+It is given the server's identity as its argument, and the server's environment, key and image on stdin.
 """
 
 from __future__ import annotations
@@ -20,12 +20,14 @@ from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import IO, Any, Literal, NamedTuple, Union
 
-from tracemill.errors import FatalError
-from tracemill.launch.agent import network
+from tracemill.errors import FatalError, TracemillError
+from tracemill.launch.agent import containers, images, network
 from tracemill.launch.agent.diagnosis import explain
+from tracemill.launch.agent.environment import in_container
 from tracemill.launch.agent.folder import ServerFolder, State, host_lock
 from tracemill.launch.agent.health import HangClock, Health
-from tracemill.launch.agent.processes import Process
+from tracemill.launch.agent.images import Image
+from tracemill.launch.agent.processes import Process, describe
 
 GRACE_SECONDS = 10.0
 _LOG_BYTES = 64 << 20
@@ -49,7 +51,10 @@ class _Trouble(NamedTuple):
 
 
 class Supervisor:
-    def __init__(self, folder: ServerFolder, state: State, env: dict[str, str], api_key: str) -> None:
+    def __init__(
+        self, folder: ServerFolder, state: State, env: dict[str, str], api_key: str, image: Image | None
+    ) -> None:
+        self._image = image
         self._folder = folder
         self._state = state
         self._command = state.command
@@ -67,7 +72,7 @@ class Supervisor:
             error = self._serve()
         except _Unwanted:
             self._update(phase="stopping")
-        except (OSError, FatalError) as failure:
+        except (OSError, TracemillError) as failure:
             error = f"{self._command.program} could not be started: {failure}"
         finally:
             # A server that is still loading has nothing to finish, and a part of one can't finish alone.
@@ -147,7 +152,7 @@ class Supervisor:
         while child.returncode is None:
             listeners = set(network.listeners(command.port))
             # SGLang finds out only after loading the weights, and until then the stranger would pass for it.
-            if listeners and listeners.isdisjoint(server.session()) and server.alive():
+            if listeners and listeners.isdisjoint(self._pids(server)) and server.alive():
                 findings.put(FatalError(network.port_taken(command.host, command.port)))
                 return
             if listeners and health.ready():
@@ -162,6 +167,9 @@ class Supervisor:
                 findings.put("hung")
                 return
             time.sleep(clock.interval)
+
+    def _pids(self, server: Process) -> list[int]:
+        return containers.members(server) if self._image else server.session()
 
     def _require_a_claim(self) -> None:
         if self._told_to_stop or (self._job and not self._job.alive()):
@@ -187,6 +195,10 @@ class Supervisor:
             store = self._folder.path / "torch-store"
             store.unlink(missing_ok=True)
             env["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{store}"
+        if self._image:
+            pulled = images.find(self._image)  # at each start, since a tag or a file may have been replaced
+            argv = in_container(self._image, pulled, argv, self._folder.path)
+            self._update(engine=pulled.engine, image=f"{self._image.reference.partition('@')[0]}@{pulled.digest}")
         prctl = getattr(ctypes.CDLL(None), "prctl", lambda *_: 0)
         began = time.time()
         child = subprocess.Popen(
@@ -217,8 +229,8 @@ class Supervisor:
             if file.tell() > _LOG_BYTES:
                 log.replace(log.with_suffix(".log.1"))
 
-    def _stop_server(self, grace: float) -> list[int]:
-        return self._state.server.stop_session(grace) if self._state.server else []
+    def _stop_server(self, grace: float) -> list[str]:
+        return stop_server(self._state, grace)
 
     def _explain(self, headline: str, trouble: _Trouble) -> str:
         """The headline, with the likely cause and the end of the log."""
@@ -232,10 +244,20 @@ class Supervisor:
             self._folder.save(self._state)
 
 
+def stop_server(state: State, grace: float) -> list[str]:
+    """End all that a supervisor has started. Returns a description of each thing that survives."""
+    if state.server is None:
+        return []
+    if state.engine:
+        return containers.stop(state.server, state.engine, grace)
+    return [describe(pid) for pid in state.server.stop_session(grace)]
+
+
 def main() -> None:
     # `control.start` saves the first state before it closes our stdin.
     given = json.load(sys.stdin)
     folder = ServerFolder(sys.argv[1])
     state = folder.state()
     if state and state.supervisor.pid == os.getpid():
-        Supervisor(folder, state, given["env"], given["api_key"]).run()
+        image = Image(**given["image"]) if given["image"] else None
+        Supervisor(folder, state, given["env"], given["api_key"], image).run()

@@ -1,0 +1,108 @@
+"""Images made from a folder of this machine's own files, and the real Podman and Apptainer to run them."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.hosts import run
+from tests.support.s3 import conda_program
+
+NAME = "localhost/sglang:test"
+
+
+def python_root(root, programs=()):
+    """Fills a folder with the tests' base Python, at its own path, and with the libraries that it loads."""
+    python, library = Path(sys._base_executable).resolve(), Path(sysconfig.get_path("stdlib"))
+    unwanted = shutil.ignore_patterns("site-packages", "test", "idlelib", "config-*", "*.opt-?.pyc")
+    shutil.copytree(library, root / library.relative_to("/"), ignore=unwanted)
+    binaries = [python, Path("/bin/sh"), *(Path(shutil.which(name)) for name in ("sleep", *programs))]
+    linked = subprocess.run(["ldd", *binaries, *library.glob("lib-dynload/*.so")], capture_output=True, text=True)
+    libraries = {Path(path) for path in re.findall(r"(/\S+) \(0x", linked.stdout)}
+    libc = next(path for path in libraries if path.name == "libc.so.6")
+    for pattern in ("libstdc++.so.6", "libgcc_s.so.1", "lib[dm].so.?", "libdl.so.2", "librt.so.1", "libpthread.so.0"):
+        libraries |= set(libc.parent.glob(pattern))  # for wheels
+    for path in (*binaries, *libraries, *libc.parent.glob("libutil.so.1"), *libc.parent.glob("libnuma.so.1")):
+        copy = root / path.relative_to("/")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, copy)
+    for name in ("tmp", "etc", "var/tmp", "proc", "sys", "dev"):
+        (root / name).mkdir(parents=True, exist_ok=True)
+    (root / "tmp").chmod(0o1777)
+    (root / "etc/passwd").write_text("root:x:0:0::/root:/bin/sh\n")
+    (root / "etc/group").write_text("root:x:0:\n")
+    return python
+
+
+def add_environment(root, packages, python):
+    """A virtual environment at /opt/sglang. `packages` is a folder, or None if one is to be mounted there."""
+    site = root / f"opt/sglang/lib/python3.{sys.version_info[1]}/site-packages"
+    site.parent.mkdir(parents=True)
+    if packages:
+        run("cp", "-a", "--reflink=auto", packages, site)
+    (root / "opt/sglang/bin").mkdir()
+    (root / "opt/sglang/bin/python3").symlink_to(python)
+    (root / "opt/sglang/pyvenv.cfg").write_text(f"home = {python.parent}\n")
+    return Path("/", site.relative_to(root))
+
+
+def _program(path, *words):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
+    path.chmod(0o755)
+    return path
+
+
+@contextmanager
+def podman_with(root, folder, env):
+    """Yields a `podman` that has a store of its own, with the folder `root` in it as NAME."""
+    real, runc = shutil.which("podman"), shutil.which("runc", path=f"{os.environ['PATH']}:/usr/sbin")
+    if os.geteuid() or not (real and runc):
+        pytest.skip("needs root, podman and runc")
+    store = [f"--{name}={folder / name}" for name in ("root", "runroot", "tmpdir")]
+    # The hosts of hosts.py have no cgroups mounted. crun refuses a machine with both kinds of cgroups.
+    own_mounts = [shutil.which("nsenter"), f"--mount=/proc/{os.getpid()}/ns/mnt"]
+    settings = [f"--runtime={runc}", "--cgroup-manager=cgroupfs", "--events-backend=none"]
+    podman = _program(folder / "bin/podman", *own_mounts, real, *store, *settings)
+    changes = [f"--change=ENV {name}={value}" for name, value in env.items()]
+    with subprocess.Popen(["tar", "-C", root, "-c", "."], stdout=subprocess.PIPE) as tar:
+        subprocess.run([podman, "import", "-q", *changes, "-", NAME], stdin=tar.stdout, check=True)
+    try:
+        yield podman
+    finally:
+        run(podman, "rm", "--all", "--force", "--time=0")
+        subprocess.run(["umount", folder / "root/overlay"], capture_output=True)
+
+
+def apptainer_with(root, folder, env):
+    """Returns an `apptainer`, and the folder `root` as its file."""
+    if not (real := conda_program("apptainer", "apptainer")):
+        pytest.skip("needs apptainer, or micromamba to install it")
+    apptainer = _program(folder / "bin/apptainer", "env", f"PATH={Path(real).parent}:/usr/bin:/bin", real)
+    variables = root / ".singularity.d/env/10-docker2singularity.sh"
+    variables.parent.mkdir(parents=True, exist_ok=True)
+    variables.write_text("".join(f"export {name}={value}\n" for name, value in env.items()))
+    run(apptainer, "build", "--mksquashfs-args=-noD -noF", folder / "sglang.sif", root)
+    return apptainer, folder / "sglang.sif"
+
+
+def contained(home):
+    """The first process of each container that has been started from this TRACEMILL_HOME."""
+    found = []
+    for process in psutil.process_iter(["cmdline"]):
+        words = process.info["cmdline"] or []
+        if words[1:3] == ["-I", "-S"] and words[3].endswith("contained.py"):
+            try:
+                if any(str(home) in child.environ().get("HOME", "") for child in process.children()):
+                    found.append(process)
+            except psutil.Error:
+                continue
+    return found
