@@ -13,7 +13,7 @@ import msgspec
 
 from tracemill.digest import digest
 from tracemill.errors import FatalError
-from tracemill.launch.agent import environment, resolver
+from tracemill.launch.agent import environment, images, resolver
 from tracemill.launch.agent.environment import Interpreter
 from tracemill.launch.agent.gpus import Gpu
 from tracemill.launch.agent.survey import VISIBLE_DEVICES, Survey
@@ -58,6 +58,8 @@ class Asker:
         """A Slurm node as far as the login node tells, which is only whether SGLang takes the flags."""
         runtime = choose_runtime(self.topology.launch, self.survey)
         if runtime.python == self.survey.cpu_python and not installs:
+            return Site(self.survey, runtime)
+        if runtime.image and not self.host.call(images.has_engine, runtime.image):
             return Site(self.survey, runtime)
         return Site(self.survey, runtime, resolve=self._parse)
 

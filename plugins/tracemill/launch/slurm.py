@@ -8,7 +8,7 @@ from tracemill.dataset.runs.figures import duration
 from tracemill.digest import digest
 from tracemill.errors import FatalError, Stopped, TracemillError, UsageError
 from tracemill.launch.address import Address
-from tracemill.launch.agent import slurm
+from tracemill.launch.agent import images, slurm
 from tracemill.launch.agent.slurm import Job
 from tracemill.launch.agent.survey import Survey, survey
 from tracemill.launch.groups import HostGroup
@@ -159,6 +159,10 @@ class SlurmGroup:
         """So that a mistake doesn't cost a wait in the queue, nor a download the job's time."""
         servers = self.preparation.plan(self.surveys(), stop)
         self.preparation.check_fit()
+        image = servers[0][-1].runtime.image
+        if image and not self._login.call(images.has_engine, image):
+            log.info("The login node can't run the image, so the flags are checked and the model fetched in the job.")
+            return
         self.preparation.fetch(servers[0][-1], stop)
 
     def _begin_renewing(self) -> None:

@@ -12,12 +12,13 @@ from contextlib import suppress
 from typing import Any
 
 from tracemill.errors import TracemillError
-from tracemill.launch.agent import control, environment, resolver, slurm, survey, weights, wire
+from tracemill.launch.agent import control, environment, images, resolver, slurm, survey, weights, wire
 
 # A `threading.Event` among a call's arguments is set when the caller's is, or when the caller is lost.
 CALLS: tuple[Callable[..., Any], ...] = (
     survey.survey,
     environment.make_ready,
+    images.has_engine,
     resolver.ask,
     weights.read_small_files,
     weights.list_weights,
