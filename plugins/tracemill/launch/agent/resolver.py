@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tracemill.errors import FatalError
-from tracemill.launch.agent import processes
+from tracemill.launch.agent import images, processes
 from tracemill.launch.agent.environment import Interpreter
 from tracemill.launch.agent.folder import servers_folder, write_json
 
@@ -28,10 +28,12 @@ def ask(
     interpreter: Interpreter, question: str, arguments: list[str], cache_key: str, stop: threading.Event
 ) -> dict[str, Any]:
     """scripts/ask_sglang.py has the questions. An answer holds until something is installed beside SGLang."""
+    if interpreter.image:  # its name may have come to mean another image
+        cache_key += images.find(interpreter.image).digest[-12:]
     remembered = servers_folder() / ".answers" / f"{os.uname().nodename}-{cache_key}.json"  # hosts may share a home
     if remembered.exists():
         earlier = json.loads(remembered.read_bytes())
-        if earlier["changed"] == _last_changes(earlier["installed"]):
+        if interpreter.image or earlier["changed"] == _last_changes(earlier["installed"]):
             return dict(earlier["answer"])
     log.info("%s", _DOING[question])
     command = [*interpreter.script("ask_sglang.py"), question, *arguments]
