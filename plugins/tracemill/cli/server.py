@@ -104,6 +104,8 @@ def _show_process(process: LaunchedProcess) -> None:
         pid = state.server.pid if state.server else "none yet"
         say(f"{process.title}: {state.phase} at {state.command.url}", "bold")
         say(f"  pid {pid}, {state.restarts} restarts, used by {titles(report.claims) or 'nothing'}")
+        if state.image:
+            say(f"  from {state.image}, in {state.engine}")
     elif state.error:
         say(f"{process.title}: failed. {state.error.splitlines()[0]}", "red")
     else:
