@@ -260,7 +260,8 @@ from tracemill.launch.agent import environment, images, processes
 interpreter = environment.Interpreter("python3", {}, images.Image("org/image"))
 pulled = images.pull(interpreter.image, threading.Event())
 argv = ["python3", "-c", "import os, time; os.system('setsid sleep 600 &'); time.sleep(600)"]
-processes.run(environment.in_container(interpreter.image, pulled, argv), threading.Event(), env=interpreter.environment())
+command = environment.in_container(interpreter.image, pulled, argv)
+processes.run(command, threading.Event(), env=interpreter.environment())
 """
     with subprocess.Popen([sys.executable, "-c", code]) as agent:
         try:

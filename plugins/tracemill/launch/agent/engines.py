@@ -41,6 +41,7 @@ class Container:
 
 def _apptainer(container: Container) -> list[str]:
     options = ["--cleanenv", "--no-eval", "--no-mount=home,cwd", "--pwd=/"]
+    options += ["--pid", "--no-init"]  # so that the kernel ends all that is in it, if its first process is killed
     if os.geteuid() == 0:
         options.append("--no-privs")
     if vendor := container.vendor:
@@ -79,8 +80,12 @@ def _docker(container: Container) -> list[str]:
 
 def _podman(container: Container) -> list[str]:
     options = ["--user=0:0", "--group-add=keep-groups"]
-    for name, kind in _LIMITS.items():  # Podman's own may be higher than this account can set
-        options.append(f"--ulimit={name}={resource.getrlimit(kind)[1]}")
+    # Podman's default limits may be higher than this account can set. It lowers its own nproc to the kernel's pid_max.
+    limits = {name: resource.getrlimit(kind)[1] for name, kind in _LIMITS.items()}
+    most_pids = int(Path("/proc/sys/kernel/pid_max").read_text())
+    if not 0 <= limits["nproc"] <= most_pids:
+        limits["nproc"] = most_pids
+    options += [f"--ulimit={name}={limit}" for name, limit in limits.items()]
     if container.vendor == "nvidia":
         options += [f"--device=nvidia.com/gpu={name}" for name in _gpus_of_the_job() or ["all"]]
     return _run(container, options)

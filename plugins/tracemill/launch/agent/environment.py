@@ -13,12 +13,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tracemill.errors import FatalError
-from tracemill.launch.agent import cpu, images, mounts
+from tracemill.launch.agent import cpu, images, mounts, processes
 from tracemill.launch.agent.images import Image, Pulled
 
 log = logging.getLogger(__name__)
 
 INSIDE = "TRACEMILL_INSIDE"  # the variable in which a wrapper is given those of its container
+_has_started: set[str] = set()  # each replica asks, and Pyxis unpacks the whole image for each command
 _PACKAGES = Path(__file__).parents[3]
 # The server may run a model's own code, and needs none of Airflow's or storage's secrets.
 _WITHHELD = ("AIRFLOW", "_AIRFLOW", "AWS_", "PYTHONDONTWRITEBYTECODE")  # with the last, each start compiles anew
@@ -89,7 +90,7 @@ def make_ready(interpreter: Interpreter, disaggregated: bool, stop: threading.Ev
     """Pull the image, or install the CPU runtime, if the Python is in either. Any other Python has to be there."""
     if interpreter.image:
         mounts.of_recipe(interpreter.image.mounts)  # a wrong path fails here, before the pull
-        images.pull(interpreter.image, stop)
+        _require_a_start(interpreter, interpreter.image, images.pull(interpreter.image, stop), stop)
     elif interpreter.python == str(cpu.python()):
         cpu.install(stop, disaggregated)
     elif not shutil.which(interpreter.python, path=interpreter.environment()["PATH"]):
@@ -98,3 +99,19 @@ def make_ready(interpreter: Interpreter, disaggregated: bool, stop: threading.Ev
             "environment of its own and set server.launch.python or TRACEMILL_SGLANG_PYTHON to its python, "
             "name its image in server.launch.image, or attach to a running server with server.urls."
         )
+
+
+def _require_a_start(interpreter: Interpreter, image: Image, pulled: Pulled, stop: threading.Event) -> None:
+    """Else an engine's refusal would show later, as though it were a fault of SGLang's."""
+    command = in_container(image, pulled, [interpreter.python, "-S", "-c", "pass"])
+    if str(command) in _has_started:
+        return
+    result = processes.run(command, stop, env=interpreter.environment())
+    if result.returncode:
+        said = "\n".join(result.stderr.splitlines()[-5:])
+        raise FatalError(
+            f"{pulled.engine} cannot start {interpreter.python} in {image.reference}:\n{said}\n"
+            "If the image has its Python elsewhere, set server.launch.python. For NVIDIA's GPUs, Docker and Podman "
+            "need NVIDIA's Container Toolkit. server.launch.engine chooses another engine, and engine_args its options."
+        )
+    _has_started.add(str(command))
