@@ -110,7 +110,7 @@ class Hosts:
                     os.kill(pid, signal.SIGKILL)
             for kept in ("hosts", "jobs"):
                 shutil.rmtree(self.folder / "home" / kept, ignore_errors=True)
-            for file in ("bin/nvidia-smi", ".bashrc"):
+            for file in ("bin/nvidia-smi", "bin/podman", "bin/apptainer", "bin/srun", ".bashrc"):
                 (self.folder / name / file).unlink(missing_ok=True)
         for name in ("gpu1", "gpu2"):
             self.set_link(name, "up")
@@ -134,6 +134,10 @@ class Hosts:
             f"ProxyCommand ssh -F {self.config} -W %h:%p login\nIdentityAgent none\n"
         )
         return {"conn_type": "ssh", "host": ADDRESSES[name], "login": "root", "port": 22, "extra": extra}, str(config)
+
+    def give_program(self, program):
+        for name in ADDRESSES:
+            (self.folder / name / "bin" / program.name).symlink_to(program)
 
     def give_gpus(self, name, count):
         program = self.folder / name / "bin/nvidia-smi"

@@ -1,5 +1,6 @@
-"""Images made from a folder of this machine's own files, and the real Podman and Apptainer to run them."""
+"""Images made from a folder of this machine's own files, and the real Podman, Docker and Apptainer to run them."""
 
+import json
 import os
 import re
 import shlex
@@ -14,6 +15,7 @@ import psutil
 import pytest
 
 from tests.support.hosts import run
+from tests.support.project import wait_for
 from tests.support.s3 import conda_program
 
 NAME = "localhost/sglang:test"
@@ -61,6 +63,33 @@ def _program(path, *words):
     return path
 
 
+def _import(engine, root, env):
+    changes = [f"--change=ENV {name}={value}" for name, value in env.items()]
+    with subprocess.Popen(["tar", "-C", root, "-c", "."], stdout=subprocess.PIPE) as tar:
+        subprocess.run([engine, "import", *changes, "-", NAME], stdin=tar.stdout, check=True)
+
+
+@contextmanager
+def docker_with(root, folder, env):
+    """Yields a `docker` that has a daemon of its own, with the folder `root` in it as NAME."""
+    client, daemon = (shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") for name in ("docker", "dockerd"))
+    if os.geteuid() or not (client and daemon):
+        pytest.skip("needs root, docker and dockerd")
+    socket = f"--host=unix://{folder}/socket"
+    docker = _program(folder / "bin/docker", client, socket)
+    (folder / "daemon.json").write_text(json.dumps({"deprecated-key-path": str(folder / "key.json")}))
+    options = [f"--{name}={folder / name}" for name in ("data-root", "exec-root", "pidfile")]
+    options += [f"--config-file={folder}/daemon.json", "--bridge=none", "--iptables=false", "--ip-forward=false"]
+    own_run = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs run /run && exec "$@"', "sh"]
+    with subprocess.Popen([*own_run, daemon, socket, *options]) as process:
+        try:
+            wait_for(lambda: process.poll() or subprocess.run([docker, "info"], capture_output=True).returncode == 0)
+            _import(docker, root, env)
+            yield docker
+        finally:
+            process.terminate()
+
+
 @contextmanager
 def podman_with(root, folder, env):
     """Yields a `podman` that has a store of its own, with the folder `root` in it as NAME."""
@@ -72,10 +101,8 @@ def podman_with(root, folder, env):
     own_mounts = [shutil.which("nsenter"), f"--mount=/proc/{os.getpid()}/ns/mnt"]
     settings = [f"--runtime={runc}", "--cgroup-manager=cgroupfs", "--events-backend=none"]
     podman = _program(folder / "bin/podman", *own_mounts, real, *store, *settings)
-    changes = [f"--change=ENV {name}={value}" for name, value in env.items()]
-    with subprocess.Popen(["tar", "-C", root, "-c", "."], stdout=subprocess.PIPE) as tar:
-        subprocess.run([podman, "import", "-q", *changes, "-", NAME], stdin=tar.stdout, check=True)
     try:
+        _import(podman, root, env)
         yield podman
     finally:
         run(podman, "rm", "--all", "--force", "--time=0")

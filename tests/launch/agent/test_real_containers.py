@@ -1,4 +1,4 @@
-"""The scripted server in the real Podman and the real Apptainer. Whatever is killed, no container is left."""
+"""The scripted server in real engines. Whatever is killed, no container is left."""
 
 import os
 import signal
@@ -21,21 +21,21 @@ from tracemill.steps.serve import start_server
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module", params=["podman", not_in_ci("apptainer")])
+@pytest.fixture(scope="module", params=["podman", not_in_ci("docker"), not_in_ci("apptainer")])
 def built(request):
     with tempfile.TemporaryDirectory() as name:  # short, since Podman limits the length of its paths
         folder, root = Path(name), Path(name, "root-folder")
         site = images.add_environment(root, None, images.python_root(root))
         env = {"PATH": "/opt/sglang/bin:/usr/bin:/bin"}
         mounts = [f"{sysconfig.get_path('purelib')}:{site}:ro", f"{ROOT}:ro"]
-        if request.param == "podman":
-            with images.podman_with(root, folder, env) as podman:
-                yield SimpleNamespace(
-                    program=podman, image=images.NAME, mounts=mounts, listed=lambda: run(podman, "ps", "-aq")
-                )
-        else:
+        if request.param == "apptainer":
             apptainer, file = images.apptainer_with(root, folder, env)
             yield SimpleNamespace(program=apptainer, image=str(file), mounts=mounts, listed=lambda: "")
+            return
+        with {"podman": images.podman_with, "docker": images.docker_with}[request.param](root, folder, env) as engine:
+            yield SimpleNamespace(
+                program=engine, image=images.NAME, mounts=mounts, listed=lambda: run(engine, "ps", "-aq")
+            )
 
 
 @pytest.fixture

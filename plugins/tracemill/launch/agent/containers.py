@@ -8,7 +8,6 @@ ends itself.
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import re
@@ -93,7 +92,7 @@ def _wait(remains: Callable[[], list[Any]], seconds: float) -> list[Any]:
 def _prefix() -> str:
     """The same for all wrappers that can see each other's processes. Others may share the engine."""
     scope = f"{os.getuid()} {Process.of(os.getpid()).boot} {Path('/proc/self/ns/pid').readlink()}"
-    return f"tracemill-{hashlib.sha256(scope.encode()).hexdigest()[:8]}-"
+    return f"tracemill-{images.short_hash(scope)}-"
 
 
 def _name(wrapper: Process) -> str:

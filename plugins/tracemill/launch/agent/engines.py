@@ -70,8 +70,10 @@ def _docker(container: Container) -> list[str]:
     if "rootless" in images.docker_security().stdout:
         options = ["--user=0:0"]  # which is this account
     else:  # so that what it writes to the caches belongs to this account
-        options = [f"--user={os.getuid()}:{os.getgid()}", "--userns=host", "--ulimit=memlock=-1"]
+        options = [f"--user={os.getuid()}:{os.getgid()}", "--userns=host"]
         options += [f"--group-add={group}" for group in os.getgroups()]
+        if container.vendor:
+            options.append("--ulimit=memlock=-1")  # for RDMA
     if container.vendor == "nvidia":
         uuids = _gpus_of_the_job()
         options.append(f'--gpus="device={",".join(uuids)}"' if uuids else "--gpus=all")  # Docker reads it as CSV

@@ -14,12 +14,12 @@ from pathlib import Path
 
 from tracemill.errors import FatalError
 from tracemill.launch.agent import cpu, images, mounts, processes
+from tracemill.launch.agent.folder import servers_folder
 from tracemill.launch.agent.images import Image, Pulled
 
 log = logging.getLogger(__name__)
 
 INSIDE = "TRACEMILL_INSIDE"  # the variable in which a wrapper is given those of its container
-_has_started: set[str] = set()  # each replica asks, and Pyxis unpacks the whole image for each command
 _PACKAGES = Path(__file__).parents[3]
 # The server may run a model's own code, and needs none of Airflow's or storage's secrets.
 _WITHHELD = ("AIRFLOW", "_AIRFLOW", "AWS_", "PYTHONDONTWRITEBYTECODE")  # with the last, each start compiles anew
@@ -103,9 +103,11 @@ def make_ready(interpreter: Interpreter, disaggregated: bool, stop: threading.Ev
 
 def _require_a_start(interpreter: Interpreter, image: Image, pulled: Pulled, stop: threading.Event) -> None:
     """Else an engine's refusal would show later, as though it were a fault of SGLang's."""
-    command = in_container(image, pulled, [interpreter.python, "-S", "-c", "pass"])
-    if str(command) in _has_started:
+    # A pass is remembered, since every task asks, and Pyxis unpacks the whole image for each command.
+    passed = servers_folder() / ".started" / images.short_hash(f"{interpreter.python} {image} {pulled}")
+    if passed.exists():
         return
+    command = in_container(image, pulled, [interpreter.python, "-S", "-c", "pass"])
     result = processes.run(command, stop, env=interpreter.environment())
     if result.returncode:
         said = "\n".join(result.stderr.splitlines()[-5:])
@@ -114,4 +116,5 @@ def _require_a_start(interpreter: Interpreter, image: Image, pulled: Pulled, sto
             "If the image has its Python elsewhere, set server.launch.python. For NVIDIA's GPUs, Docker and Podman "
             "need NVIDIA's Container Toolkit. server.launch.engine chooses another engine, and engine_args its options."
         )
-    _has_started.add(str(command))
+    passed.parent.mkdir(exist_ok=True)
+    passed.touch()

@@ -138,7 +138,7 @@ def _file(image: Image, engine: str) -> Path:
     if _is_file(image):
         return Path(image.reference)
     readable = re.sub(r"[^\w.-]", "_", image.reference)[-100:]
-    return home.folder("images") / f"{readable}-{_short_hash(image.reference)}{SUFFIXES[engine]}"
+    return home.folder("images") / f"{readable}-{short_hash(image.reference)}{SUFFIXES[engine]}"
 
 
 def _pulled(image: Image, engine: str) -> Pulled | None:
@@ -159,7 +159,7 @@ def _pulled(image: Image, engine: str) -> Pulled | None:
 def _file_digest(file: Path) -> str:
     """Reading 20 GB takes a while, so the result is remembered for as long as the file stays the same."""
     stat = file.stat()
-    remembered = home.folder("images", "digests") / _short_hash(f"{file} {stat.st_size} {stat.st_ctime_ns}")
+    remembered = home.folder("images", "digests") / short_hash(f"{file} {stat.st_size} {stat.st_ctime_ns}")
     with suppress(FileNotFoundError):
         if digest := remembered.read_text():
             return digest
@@ -214,5 +214,5 @@ def _last_line(text: str) -> str:
     return plain.splitlines()[-1][:400] if plain else "no message"
 
 
-def _short_hash(text: str) -> str:
+def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -51,8 +51,8 @@ def _in_image(launch: Launch, reference: str, host: Survey) -> Runtime:
     on_cpu = replace(runtime, on_cpu=True, env=env, flags=cpu.FLAGS, image=replace(image, gpus=False))
     if launch.device == "cpu":
         return replace(on_cpu, why_cpu="server.launch.device is cpu")
-    if launch.device == "auto" and host.no_gpu:
-        return replace(on_cpu, why_cpu=host.no_gpu.why, missed_gpu=host.no_gpu.suspicious)
+    if launch.device == "auto" and host.no_gpu and not host.no_gpu.suspicious:
+        return replace(on_cpu, why_cpu=host.no_gpu.why)
     return runtime
 
 
