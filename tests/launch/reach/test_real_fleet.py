@@ -1,15 +1,21 @@
 """Real SGLang on other hosts. Whatever is killed, the published ids are those of transformers' own `generate`."""
 
+import hashlib
 import json
 import shutil
 import subprocess
+import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from tests.support import images
+from tests.support.hosts import run
 from tests.support.project import ROOT, Project, wait_for
 from tracemill.dataset.runs.progress import all_progress
 from tracemill.launch.agent import cpu
@@ -88,6 +94,32 @@ def disturbed(tiny, hosts, tmp_path):
     return run
 
 
+@pytest.fixture(scope="module")
+def sglang_root():
+    """A folder with all that an image of the CPU runtime needs, and that image's variables."""
+    cpu.install()
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder, "root")
+        python = images.python_root(root, programs=["lscpu", "uname"])
+        packages = cpu.python().parents[1] / f"lib/python3.{sys.version_info[1]}/site-packages"
+        images.add_environment(root, packages, python)
+        shutil.copytree(cpu.ENVIRONMENT["PYTHONPATH"], root / "opt/shim")
+        yield root, {"PATH": "/opt/sglang/bin:/usr/bin:/bin", "PYTHONPATH": "/opt/shim"}
+
+
+@pytest.fixture(scope="module")
+def podman(sglang_root):
+    root, env = sglang_root
+    with images.podman_with(root, root.parent / "podman", env) as program:
+        yield program
+
+
+@pytest.fixture(scope="module")
+def apptainer(sglang_root):
+    root, env = sglang_root
+    return images.apptainer_with(root, root.parent / "apptainer", env)
+
+
 def test_two_nodes_through_a_cut_link_and_the_loss_of_a_rank(disturbed, hosts):
     def cut_the_link():
         hosts.set_link("gpu1", "down")
@@ -118,3 +150,37 @@ def test_prefill_and_decode_through_the_loss_of_the_agent_and_of_the_prefill_sid
 def test_a_slurm_job_that_is_cancelled(disturbed, slurm):
     manifest = disturbed([lambda: slurm("scancel", *slurm.jobs())], ssh=["login"], slurm={"cpus": 2})
     assert len(manifest.servers) == 2 and not slurm.jobs()
+
+
+def test_podman_over_ssh_through_the_loss_of_the_container(disturbed, hosts, podman, monkeypatch):
+    monkeypatch.setenv("SGLANG_API_KEY", "sk-hush-1234")
+    hosts.give_program(podman)
+
+    def kill_the_container():
+        (container,) = run(podman, "ps", "-q").split()
+        assert "sk-hush" not in str(hosts.processes("gpu1")) + run(podman, "inspect", container)
+        run(podman, "kill", container)
+
+    manifest = disturbed([kill_the_container], ssh=["gpu1"], image=images.NAME)
+    digest = run(podman, "image", "inspect", "--format={{.Digest}}", images.NAME).strip()
+    assert [session.image for session in manifest.servers] == [f"{images.NAME}@{digest}"] * 2
+    assert not run(podman, "ps", "-aq")
+
+
+@pytest.mark.parametrize("where", ["ssh", "slurm"])
+def test_apptainer_through_the_loss_of_the_container(disturbed, hosts, apptainer, where, request):
+    program, file = apptainer
+    hosts.give_program(program)
+    launch = {"ssh": ["gpu1"]}
+    if where == "slurm":
+        request.getfixturevalue("slurm")
+        launch = {"ssh": ["login"], "slurm": {"cpus": 2}}
+
+    def kill_the_container():
+        (first,) = images.contained(hosts.folder)
+        first.kill()
+
+    manifest = disturbed([kill_the_container], image=str(file), **launch)
+    with file.open("rb") as content:
+        digest = hashlib.file_digest(content, "sha256").hexdigest()
+    assert [session.image for session in manifest.servers] == [f"{file}@sha256:{digest}"] * 2
