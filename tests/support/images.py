@@ -49,7 +49,10 @@ def add_environment(root, packages, python):
     site = root / f"opt/sglang/lib/python3.{sys.version_info[1]}/site-packages"
     site.parent.mkdir(parents=True)
     if packages:
-        run("cp", "-a", "--reflink=auto", packages, site)
+        unused = ("*.a", "cupti*", "ptxas*", "libtriton_amd*", "mooncake*", "sglang_router*")  # 800 MB
+        shutil.copytree(packages, site, ignore=shutil.ignore_patterns(*unused))
+        for name in ("torch/test", "torch/include"):
+            shutil.rmtree(site / name)
     (root / "opt/sglang/bin").mkdir()
     (root / "opt/sglang/bin/python3").symlink_to(python)
     (root / "opt/sglang/pyvenv.cfg").write_text(f"home = {python.parent}\n")
@@ -100,13 +103,13 @@ def podman_with(root, folder, env):
     # The hosts of hosts.py have no cgroups mounted. crun refuses a machine with both kinds of cgroups.
     own_mounts = [shutil.which("nsenter"), f"--mount=/proc/{os.getpid()}/ns/mnt"]
     settings = [f"--runtime={runc}", "--cgroup-manager=cgroupfs", "--events-backend=none"]
-    podman = _program(folder / "bin/podman", *own_mounts, real, *store, *settings)
+    podman = _program(folder / "bin/podman", *own_mounts, "env", f"TMPDIR={folder}", real, *store, *settings)
     try:
         _import(podman, root, env)
         yield podman
     finally:
         run(podman, "rm", "--all", "--force", "--time=0")
-        subprocess.run(["umount", folder / "root/overlay"], capture_output=True)
+        subprocess.run(["umount", "--lazy", folder / "root/overlay"], capture_output=True)
 
 
 def apptainer_with(root, folder, env):
