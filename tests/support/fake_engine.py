@@ -26,6 +26,7 @@ def stored(name):
 
 
 def pull():
+    Path(os.environ["TMPDIR"], "layer").touch()
     print("layer 1: Downloading", flush=True)
     while (state / "slow").exists():
         time.sleep(0.05)

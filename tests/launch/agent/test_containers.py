@@ -139,6 +139,7 @@ def test_a_pull_tells_its_progress_and_leaves_nothing_if_it_is_stopped_or_fails(
     with pytest.raises(TracemillError, match="apptainer cannot pull org/missing: manifest unknown"):
         images.pull(Image("org/missing"), NEVER)
     assert {path.suffix for path in (own_home / "images").iterdir()} == {".lock"}
+    assert not [call for call in host.calls("pull") if Path(call["env"]["TMPDIR"], "layer").exists()]
 
 
 def test_a_file_that_is_replaced_gets_another_digest(host, tmp_path):

@@ -176,7 +176,9 @@ def _file_digest(file: Path) -> str:
 def _pull(image: Image, engine: str, stop: threading.Event) -> Pulled:
     log.info("Pulling %s with %s", image.reference, engine)
     began = reported = time.monotonic()
-    with scratch.folder(home.folder("images")) as folder:
+    # An engine that is killed leaves the layers in its TMPDIR. They are too large for a /tmp that is in memory.
+    temporary = Path(os.environ.get("TMPDIR") or "/var/tmp")
+    with scratch.folder(home.folder("images")) as folder, scratch.folder(temporary) as layers:
         output = folder / "output"
         file = folder / f"image{SUFFIXES.get(engine, '')}"
 
@@ -187,7 +189,7 @@ def _pull(image: Image, engine: str, stop: threading.Event) -> Pulled:
                 log.info("Pulling %s for %.0f s: %s", image.reference, reported - began, _last_line(tail(output, 5)))
 
         command = ["sh", "-c", 'exec "$@" >"$0" 2>&1', str(output), *_pull_command(image.reference, engine, file)]
-        if processes.run(command, stop, meanwhile=report).returncode:
+        if processes.run(command, stop, env={**os.environ, "TMPDIR": str(layers)}, meanwhile=report).returncode:
             raise TracemillError(
                 f"{engine} cannot pull {image.reference}: {_last_line(tail(output, 5))}\nCheck server.launch.image, "
                 "and the engine's login to the registry. If this host can't reach the registry, copy the image there."
