@@ -19,20 +19,22 @@ from tests.support.project import wait_for
 from tests.support.s3 import conda_program
 
 NAME = "localhost/sglang:test"
+_FOR_WHEELS = ("stdc++", "gcc_s", "m", "dl", "rt", "pthread", "util", "numa")
 
 
-def python_root(root, programs=()):
-    """Fills a folder with the tests' base Python, at its own path, and with the libraries that it loads."""
+def python_root(root, programs=(), packages=None):
+    """Fills a folder with the tests' base Python, at its own path, and with the libraries that it and `packages` load."""
     python, library = Path(sys._base_executable).resolve(), Path(sysconfig.get_path("stdlib"))
     unwanted = shutil.ignore_patterns("site-packages", "test", "idlelib", "config-*", "*.opt-?.pyc")
     shutil.copytree(library, root / library.relative_to("/"), ignore=unwanted)
     binaries = [python, Path("/bin/sh"), *(Path(shutil.which(name)) for name in ("sleep", *programs))]
-    linked = subprocess.run(["ldd", *binaries, *library.glob("lib-dynload/*.so")], capture_output=True, text=True)
-    libraries = {Path(path) for path in re.findall(r"(/\S+) \(0x", linked.stdout)}
+    modules = [*library.glob("lib-dynload/*.so"), *(packages.rglob("*.so*") if packages else ())]
+    linked = subprocess.run(["ldd", *binaries, *modules], capture_output=True, text=True).stdout
+    libraries = {Path(path) for path in re.findall(r"(/\S+) \(0x", linked) if "site-packages" not in path}
     libc = next(path for path in libraries if path.name == "libc.so.6")
-    for pattern in ("libstdc++.so.6", "libgcc_s.so.1", "lib[dm].so.?", "libdl.so.2", "librt.so.1", "libpthread.so.0"):
-        libraries |= set(libc.parent.glob(pattern))  # for wheels
-    for path in (*binaries, *libraries, *libc.parent.glob("libutil.so.1"), *libc.parent.glob("libnuma.so.1")):
+    for name in _FOR_WHEELS:
+        libraries.update(libc.parent.glob(f"lib{name}.so.?"))
+    for path in (*binaries, *libraries):
         copy = root / path.relative_to("/")
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, copy)
@@ -44,15 +46,10 @@ def python_root(root, programs=()):
     return python
 
 
-def add_environment(root, packages, python):
-    """A virtual environment at /opt/sglang. `packages` is a folder, or None if one is to be mounted there."""
+def add_environment(root, python):
+    """A virtual environment at /opt/sglang. Returns where its packages are to be mounted, which saves copying them."""
     site = root / f"opt/sglang/lib/python3.{sys.version_info[1]}/site-packages"
     site.parent.mkdir(parents=True)
-    if packages:
-        unused = ("*.a", "cupti*", "ptxas*", "libtriton_amd*", "mooncake*", "sglang_router*")  # 800 MB
-        shutil.copytree(packages, site, ignore=shutil.ignore_patterns(*unused))
-        for name in ("torch/test", "torch/include"):
-            shutil.rmtree(site / name)
     (root / "opt/sglang/bin").mkdir()
     (root / "opt/sglang/bin/python3").symlink_to(python)
     (root / "opt/sglang/pyvenv.cfg").write_text(f"home = {python.parent}\n")

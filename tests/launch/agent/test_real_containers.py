@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow
 def built(request):
     with tempfile.TemporaryDirectory() as name:  # short, since Podman limits the length of its paths
         folder, root = Path(name), Path(name, "root-folder")
-        site = images.add_environment(root, None, images.python_root(root))
+        site = images.add_environment(root, images.python_root(root))
         env = {"PATH": "/opt/sglang/bin:/usr/bin:/bin"}
         mounts = [f"{sysconfig.get_path('purelib')}:{site}:ro", f"{ROOT}:ro"]
         if request.param == "apptainer":

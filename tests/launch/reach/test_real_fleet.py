@@ -96,27 +96,27 @@ def disturbed(tiny, hosts, tmp_path):
 
 @pytest.fixture(scope="module")
 def sglang_root():
-    """A folder with all that an image of the CPU runtime needs, and that image's variables."""
+    """A folder with the CPU runtime's Python and libraries, an image's variables, and the mount of its packages."""
     cpu.install()
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder, "root")
-        python = images.python_root(root, programs=["lscpu", "uname"])
         packages = cpu.python().parents[1] / f"lib/python3.{sys.version_info[1]}/site-packages"
-        images.add_environment(root, packages, python)
+        python = images.python_root(root, programs=["lscpu", "uname"], packages=packages)
+        site = images.add_environment(root, python)
         shutil.copytree(cpu.ENVIRONMENT["PYTHONPATH"], root / "opt/shim")
-        yield root, {"PATH": "/opt/sglang/bin:/usr/bin:/bin", "PYTHONPATH": "/opt/shim"}
+        yield root, {"PATH": "/opt/sglang/bin:/usr/bin:/bin", "PYTHONPATH": "/opt/shim"}, [f"{packages}:{site}:ro"]
 
 
 @pytest.fixture(scope="module")
 def podman(sglang_root):
-    root, env = sglang_root
+    root, env, _ = sglang_root
     with images.podman_with(root, root.parent / "podman", env) as program:
         yield program
 
 
 @pytest.fixture(scope="module")
 def apptainer(sglang_root):
-    root, env = sglang_root
+    root, env, _ = sglang_root
     return images.apptainer_with(root, root.parent / "apptainer", env)
 
 
@@ -152,7 +152,7 @@ def test_a_slurm_job_that_is_cancelled(disturbed, slurm):
     assert len(manifest.servers) == 2 and not slurm.jobs()
 
 
-def test_podman_over_ssh_through_the_loss_of_the_container(disturbed, hosts, podman, monkeypatch):
+def test_podman_over_ssh_through_the_loss_of_the_container(disturbed, hosts, podman, sglang_root, monkeypatch):
     monkeypatch.setenv("SGLANG_API_KEY", "sk-hush-1234")
     hosts.give_program(podman)
 
@@ -161,14 +161,14 @@ def test_podman_over_ssh_through_the_loss_of_the_container(disturbed, hosts, pod
         assert "sk-hush" not in str(hosts.processes("gpu1")) + run(podman, "inspect", container)
         run(podman, "kill", container)
 
-    manifest = disturbed([kill_the_container], ssh=["gpu1"], image=images.NAME)
+    manifest = disturbed([kill_the_container], ssh=["gpu1"], image=images.NAME, mounts=sglang_root[2])
     digest = run(podman, "image", "inspect", "--format={{.Digest}}", images.NAME).strip()
     assert [session.image for session in manifest.servers] == [f"{images.NAME}@{digest}"] * 2
     assert not run(podman, "ps", "-aq")
 
 
 @pytest.mark.parametrize("where", ["ssh", "slurm"])
-def test_apptainer_through_the_loss_of_the_container(disturbed, hosts, apptainer, where, request):
+def test_apptainer_through_the_loss_of_the_container(disturbed, hosts, apptainer, sglang_root, where, request):
     program, file = apptainer
     hosts.give_program(program)
     launch = {"ssh": ["gpu1"]}
@@ -180,7 +180,7 @@ def test_apptainer_through_the_loss_of_the_container(disturbed, hosts, apptainer
         (first,) = images.contained(hosts.folder)
         first.kill()
 
-    manifest = disturbed([kill_the_container], image=str(file), **launch)
+    manifest = disturbed([kill_the_container], image=str(file), mounts=sglang_root[2], **launch)
     with file.open("rb") as content:
         digest = hashlib.file_digest(content, "sha256").hexdigest()
     assert [session.image for session in manifest.servers] == [f"{file}@sha256:{digest}"] * 2

@@ -125,8 +125,9 @@ def _run(image: Image, pulled: Pulled, argv: list[str], folder: str | None, pare
         mounts=mounts.needed(given, arguments, env),
         argv=[python, "-I", "-S", str(_SCRIPTS / "contained.py"), _name(wrapper)],
     )
-    order = {"arguments": arguments, "env": env, "input": sys.stdin.read(), "umask": os.umask(0o077)}
-    os.umask(order["umask"])
+    umask = os.umask(0o077)
+    os.umask(umask)
+    order = {"arguments": arguments, "env": env, "input": sys.stdin.read(), "umask": umask}
     for_engine = {
         name: value
         for name, value in os.environ.items()
