@@ -23,7 +23,7 @@ _FOR_WHEELS = ("stdc++", "gcc_s", "m", "dl", "rt", "pthread", "util", "numa")
 
 
 def python_root(root, programs=(), packages=None):
-    """Fills a folder with the tests' base Python, at its own path, and with the libraries that it and `packages` load."""
+    """Fills a folder with the tests' base Python, at its own path, and the libraries that it and `packages` load."""
     python, library = Path(sys._base_executable).resolve(), Path(sysconfig.get_path("stdlib"))
     unwanted = shutil.ignore_patterns("site-packages", "test", "idlelib", "config-*", "*.opt-?.pyc")
     shutil.copytree(library, root / library.relative_to("/"), ignore=unwanted)
