@@ -34,6 +34,8 @@ def show_launch(servers: Servers) -> Outlook:
     if topology.launch.slurm:
         say(f"Job:      {shlex.join(['sbatch', *job_options(topology.launch)])}")
         say("What depends on the nodes' GPUs or memory is chosen again on them, once the job runs.")
+    if topology.launch.image:
+        say(f"Image:    {topology.launch.image}")
     contexts = []
     refusals: list[str] = []
     for group in servers.groups:

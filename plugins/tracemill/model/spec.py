@@ -80,7 +80,7 @@ class ModelSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     stored_dtype: str | None = None  # of the weights
     stored_quantization: str | None = None  # of the weights
     first_traits: dict[str, Any] = {}  # of the server that the data set began with, such as its dtype
-    cookbook: bool = False  # its launches may start from SGLang's commands, which choose other kernels
+    cookbook: bool = False  # False for a data set that began before launches chose their kernels and sizes
 
     def of(self, name: str) -> "ModelSpec":
         """This model in the mode of a source, or of a prompt."""

@@ -80,7 +80,7 @@ class Launch(Section):
     cookbook: bool | str | None = None
     python: Program | None = None
     image: Program | None = None
-    engine: Literal["apptainer", "pyxis", "docker", "podman"] | None = None
+    engine: Literal["auto", "apptainer", "pyxis", "docker", "podman"] = "auto"
     engine_args: Annotated[list[str], OneOrMore] = []
     mounts: Annotated[list[str], OneOrMore] = []
     device: Literal["auto", "cpu", "gpu"] = "auto"
@@ -147,11 +147,11 @@ class Launch(Section):
     def _suits_the_image(self) -> Self:
         if self.image is None:
             for name in ("engine", "engine_args", "mounts"):
-                if getattr(self, name):
+                if getattr(self, name) not in ("auto", []):
                     raise ValueError(f"{name} has no effect without image")
             return self
         for suffix, engine in _IMAGE_FILES.items():
-            if self.image.endswith(suffix) and self.engine not in (None, engine):
+            if self.image.endswith(suffix) and self.engine not in ("auto", engine):
                 raise ValueError(f"{self.engine} can't run a {suffix} file. Take out engine, or name another image")
         return self
 

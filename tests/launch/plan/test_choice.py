@@ -65,14 +65,15 @@ def test_a_command_follows_the_recipes_sizes(cookbook, sized, launch, sizes, ser
 
 def test_what_changes_the_output_or_speculates_is_only_named(cookbook, sized):
     unasked = "--kv-cache-dtype fp8_e4m3 --speculative-algorithm EAGLE --grpc-port 9 --trust-remote-code"
-    cookbook((f"{FAST} {unasked} --context-length 16384", {"env": {"SGLANG_MAMBA_SSM_DTYPE": "bfloat16"}}))
+    unasked += " --context-length 16384 --max-total-tokens 20000 --max-mamba-cache-size 96 --hicache-size 200"
+    cookbook((f"{FAST} {unasked}", {"env": {"SGLANG_MAMBA_SSM_DTYPE": "bfloat16"}}))
     project = sized(100)
     output = cli("check", project.path)
     assert "they would change the output: SGLANG_MAMBA_SSM_DTYPE=bfloat16 --kv-cache-dtype fp8_e4m3\n" in output
     assert "they would speculate: --speculative-algorithm EAGLE\n" in output
-    assert "cut long prompts or replies: --context-length 16384\n" in output
+    assert "cut long prompts or replies: --context-length 16384 --max-total-tokens 20000\n" in output
     (line,) = (line for line in output.splitlines() if line.startswith("Launch:"))
-    assert "fast" in line and not [word for word in [*unasked.split(), "--context-length"] if word in line.split()]
+    assert "fast" in line and not [word for word in unasked.split() if word in line.split()]
     assert "SGLANG_MAMBA_SSM_DTYPE" not in project.head().env
 
 
@@ -81,7 +82,7 @@ def test_what_changes_the_output_or_speculates_is_only_named(cookbook, sized):
     [
         ("--tp 4 --attention-backend for_fp8", "would set kv_cache_dtype to fp8_e4m3, which changes the output"),
         ("--tp 4 --attn-dp-size 3", "would refuse to start: attn_dp_size must divide tp_size"),
-        ("--tp 4 --max-total-tokens 8000", "not one reply of 16,384 tokens fits"),
+        ("--tp 4 --mem-fraction-static 0.1 --quantization fp8", "not one reply of 16,384 tokens fits"),
     ],
 )
 def test_a_command_that_would_not_do_gives_way_to_the_next(cookbook, sized, flags, why):
@@ -110,6 +111,30 @@ def test_a_data_set_from_before_the_cookbook_keeps_its_kernels_and_its_keys(cook
     assert project.launch(cookbook=True).head().command
     project.run()
     assert len(project.starts()) == 1 and len(project.rows()) == 5
+
+
+def test_a_data_set_from_before_the_choice_of_sizes_stays_on_one_gpu(sized, nvidia_smi):
+    nvidia_smi(8)
+    project = sized(60)
+    assert project.head().flags["tp_size"] == 2
+    project.launch(args={"tp_size": 1}).run()
+    project.storage.delete(project.storage.list("work/makers"))
+    assert "tp_size" not in project.set(server={"launch": {"args": None}}).head().flags
+
+
+def test_prefill_and_decode_start_from_the_same_command_or_from_none(cookbook, sized):
+    cookbook(("--tp 8 --moe-runner-backend wide", {"gpus": 8}), (FAST, {"mode": "balanced"}))
+    project = sized(20, prefill={}, decode={"args": {"tp_size": 4}})
+    _, ((_, *sides),) = project.launch_plan()
+    assert [side.flags["moe_runner_backend"] for side in sides] == ["fast", "fast"]
+    _, ((_, *sides),) = project.launch(prefill={"replicas": 2}, decode={"args": {"tp_size": 4}}).launch_plan()
+    assert [side.command for side in sides] == [None] * 3
+
+
+def test_gpus_that_the_recipe_skips_are_not_counted(sized, nvidia_smi):
+    nvidia_smi(8)
+    head = sized(200, args={"base_gpu_id": 1, "gpu_id_step": 2}).head()
+    assert [gpu.index for gpu in head.gpus] == list("1357")
 
 
 def test_a_data_set_keeps_its_type_of_kv_cache_where_sglang_would_choose_another(sized, nvidia_smi, serve):
@@ -160,7 +185,7 @@ def test_a_prompt_may_wait_long_for_a_decode_slot(sized, nvidia_smi):
     assert prefill.env["SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT"] == "86400"
 
 
-def test_sglang_is_asked_again_only_after_it_has_changed(sized, nvidia_smi, caplog):
+def test_sglang_is_asked_again_only_after_it_or_its_variables_have_changed(sized, nvidia_smi, caplog, monkeypatch):
     nvidia_smi(1)
     project = sized(1)
     copy = project.folder / "site/sglang"
@@ -172,6 +197,8 @@ def test_sglang_is_asked_again_only_after_it_has_changed(sized, nvidia_smi, capl
     (copy / "__init__.py").write_text((copy / "__init__.py").read_text().replace("'1'", "'22'"))
     assert [*versions, project.head().resolution.version] == ["1", "1", "22"]
     assert caplog.text.count("own resolver") == 2
+    monkeypatch.setenv("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "1")
+    assert project.head() and caplog.text.count("own resolver") == 3
 
 
 def test_a_host_with_amds_gpus_runs_on_them(sized, nvidia_smi, tmp_path):

@@ -16,6 +16,7 @@ from tracemill.launch.agent.folder import servers_folder, write_json
 
 log = logging.getLogger(__name__)
 
+_HEEDED = ("SGLANG_", "SGL_", "AITER_", "NCCL_", "ROCM_", "PYTHONPATH")  # of the host's variables
 _DOING = {
     "devices": "Asking SGLang which devices it sees",
     "parse": "Checking the launch flags with SGLang's own parser",
@@ -28,6 +29,7 @@ def ask(
     interpreter: Interpreter, question: str, arguments: list[str], cache_key: str, stop: threading.Event
 ) -> dict[str, Any]:
     """scripts/ask_sglang.py has the questions. An answer holds until something is installed beside SGLang."""
+    cache_key += images.short_hash(str(sorted(pair for pair in os.environ.items() if pair[0].startswith(_HEEDED))))
     if interpreter.image:  # its name may have come to mean another image
         cache_key += images.find(interpreter.image).digest[-12:]
     remembered = servers_folder() / ".answers" / f"{os.uname().nodename}-{cache_key}.json"  # hosts may share a home

@@ -61,6 +61,8 @@ class Chooser:
         possible = [tp for tp in valid if tp <= most_gpus] or valid[:1]
         if layout(process.flags).nodes > 1:  # nobody adds a node to leave GPUs idle
             return possible[-1:]
+        if not self.demand.model.cookbook:  # its first server took one GPU, and a split rounds in other ways
+            return possible
         gpu_bytes = min((gpu.total_mib for gpu in process.visible_gpus), default=0) << 20
         roomy = [tp for tp in possible if is_roomy(size, process.flags | {"tp_size": tp}, gpu_bytes)]
         return roomy or possible[-1:]
@@ -104,6 +106,8 @@ def _other_numbers(tried: PlannedProcess, plain: PlannedProcess) -> str | None:
     """A command's kernels can make SGLang choose another number type, though no flag names it."""
     if not (tried.resolution and plain.resolution and plain.resolution.in_force):
         return None
+    if tried.resolution.unresolved:
+        return f"With it, SGLang's resolver breaks down ({tried.resolution.unresolved})."
     for name, usual in plain.resolution.in_force.items():
         value = tried.resolution.in_force.get(name, usual)
         if value != usual and effect_of(name) == CHANGES_OUTPUT:

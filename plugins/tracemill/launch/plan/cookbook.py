@@ -1,5 +1,6 @@
 """Which of the launch commands that SGLang ships suit a launch, and what may be taken from one unasked."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -20,9 +21,11 @@ _WITHHELD = {
             *(f"^{name}$" for name in OUTPUT_FLAGS),
             r"_dtype$|_precision$|^enable_.*(fp4|fp8|quant|watermark|bounded_replay)|stochastic_rounding|philox",
             r"^enforce_shared_experts_fusion$|^uocr_|^preferred_sampling_params$|^random_seed$|_longer_context_len$",
+            r"_fp8_moe_bound$|_a\dw\d$",
         ]
     ),
     "open a port or need another service": r"_port$|^hicache_storage_|^mooncake_|^mc_ms_",
+    "take hundreds of GB of the host's memory": r"hicache_|^enable_hierarchical_cache$",
     "run the model's or a client's code": r"^trust_remote_code$|^enable_custom_logit_processor$",
     "leave the compiling of kernels to the first replies, which looks like a hang": r"^skip_server_warmup$",
 }
@@ -61,11 +64,18 @@ def adapted(command: ShippedCommand, *, tp_size: int | None, context: int | None
     if tp_size:
         flags |= {name: tp_size for name in _FOLLOW_TP if number(flags, name) == command.gpus > 1}
     withheld: dict[str, dict[str, Any]] = {}
-    if length := number(flags, "context_length"):
-        if context and length > context:
-            withheld[CHANGES_OUTPUT] = {"context_length": flags.pop("context_length")}
-        elif length < 2 * reply_tokens and length != context:
-            withheld[_CUTS_REPLIES] = {"context_length": flags.pop("context_length")}
+
+    def withhold(name: str, effect: str) -> None:
+        if name in flags:
+            withheld.setdefault(effect, {})[name] = flags.pop(name)
+
+    if context and number(flags, "context_length") > context:
+        withhold("context_length", CHANGES_OUTPUT)
+    for name in ("context_length", "max_total_tokens"):
+        if number(flags, name) < min(2 * reply_tokens, context or math.inf):
+            withhold(name, _CUTS_REPLIES)
+    if flags.get("mamba_ssm_dtype", command.env.get("SGLANG_MAMBA_SSM_DTYPE", "float32")) != "float32":
+        withhold("max_mamba_cache_size", "need the memory that its smaller number type saves")
 
     def allowed(values: dict[str, Any]) -> dict[str, Any]:
         kept = {}

@@ -184,7 +184,7 @@ def _is_as_verified(process: PlannedProcess) -> bool:
     command = process.command
     if command is None or not command.shipped.verified or command.shipped.gpus != layout(process.flags).shards:
         return False
-    shrinking = command.withheld.get(CHANGES_OUTPUT, {}).keys() & {"quantization", "kv_cache_dtype"}
+    shrinking = command.withheld.get(CHANGES_OUTPUT, {}).keys() & {"quantization", "kv_cache_dtype", "mamba_ssm_dtype"}
     in_force = process.in_force
     lacking = [name for name in shrinking if in_force.get(name) != command.withheld[CHANGES_OUTPUT][name]]
     return not lacking and process.origins.get("mem_fraction_static") is not Origin.RECIPE

@@ -45,7 +45,8 @@ def choose_runtime(launch: Launch, host: Survey) -> Runtime:
 
 
 def _in_image(launch: Launch, reference: str, host: Survey) -> Runtime:
-    image = Image(_on_host(reference, host), launch.engine, launch.engine_args, launch.mounts)
+    engine = None if launch.engine == "auto" else launch.engine
+    image = Image(_on_host(reference, host), engine, launch.engine_args, launch.mounts)
     runtime = Runtime(launch.python or "python3", on_cpu=False, image=image)
     env = {name: value for name, value in host.cpu_environment.items() if name != "PYTHONPATH"}  # our runtime's shims
     on_cpu = replace(runtime, on_cpu=True, env=env, flags=cpu.FLAGS, image=replace(image, gpus=False))

@@ -160,10 +160,10 @@ class Topology:
         gpus = _gpus_left(asked)
         count = self.launch.replicas
         if count == "auto":
-            replica = self._chosen(asked, site, gpus=gpus // gpu_step(asked.flags))
-            count = max(1, gpus // _span(replica.flags))
+            replica = self._chosen(asked, site, gpus=gpus)
+            count = max(1, gpus // layout(replica.flags).on_this_host)
         else:
-            replica = self._chosen(asked, site, gpus=gpus // gpu_step(asked.flags) // count, sharers=count)
+            replica = self._chosen(asked, site, gpus=gpus // count, sharers=count)
         return _side_by_side([_with_dist_ports(replica, "dist")] * count)
 
     def _ranks(self, sites: Sequence[Site]) -> PlannedServer:
@@ -211,13 +211,7 @@ class Topology:
             return replace(process.with_defaults(Origin.OURS, defaults), env=env)
 
         prefill, decode = asked_for("prefill", launch.prefill.args), asked_for("decode", launch.decode.args)
-        count = prefills + decodes
-        gpus = _gpus_left(decode)
-        share = (gpus - prefills * _span(prefill.flags)) // decodes if is_sized(prefill.flags) else gpus // count
-        decode = self._chosen(decode, site, gpus=share, sharers=count)
-        # The sides have to lay out their KV caches alike, so they start from the same command.
-        alike = replace(site, commands=[decode.command.shipped] if decode.command else [])
-        prefill = self._chosen(prefill, alike, gpus=(gpus - decodes * _span(decode.flags)) // prefills, sharers=count)
+        prefill, decode = self._both_chosen(prefill, decode, site)
         sides = [replace(prefill, ports=(f"prefill-{n}", f"bootstrap-{n}")) for n in range(prefills)]
         sides += [replace(decode, ports=(f"decode-{n}",)) for n in range(decodes)]
         sides = [_with_dist_ports(side, f"{side.ports[0]}-dist") for side in sides]
@@ -227,6 +221,26 @@ class Topology:
             "router", site.survey, site.runtime, flags, dict(launch.env), bind=decode.bind, ports=("router", "metrics")
         )
         return [replace(router, resolution=decode.resolution and site.resolve(router)), *_side_by_side(sides)]
+
+    def _both_chosen(
+        self, prefill: PlannedProcess, decode: PlannedProcess, site: Site
+    ) -> tuple[PlannedProcess, PlannedProcess]:
+        """The sides have to lay out their KV caches alike, so they start from the same command, or from none."""
+        assert self.launch.prefill and self.launch.decode
+        prefills, decodes = self.launch.prefill.replicas, self.launch.decode.replicas
+        count = prefills + decodes
+        gpus = _gpus_left(decode)
+        share = gpus // count
+        if is_sized(prefill.flags):
+            share = (gpus - prefills * layout(prefill.flags).on_this_host) // decodes
+        decoding = self._chosen(decode, site, gpus=share, sharers=count)
+        share = (gpus - decodes * layout(decoding.flags).on_this_host) // prefills
+        same = replace(site, commands=[decoding.command.shipped] if decoding.command else [])
+        prefilling = self._chosen(prefill, same, gpus=share, sharers=count)
+        if decoding.command and not prefilling.command:
+            others = [command for command in site.commands if command != decoding.command.shipped]
+            return self._both_chosen(prefill, decode, replace(site, commands=others))
+        return prefilling, decoding
 
     def _identified(self, server: PlannedServer, replica: int = 0) -> PlannedServer:
         """Recipes that would start the same server share one. Prompts arrive as ids, so the template plays no part."""
@@ -275,7 +289,7 @@ def _settled_flags(process: PlannedProcess) -> list[tuple[str, Any]]:
 
 
 def _gpus_left(process: PlannedProcess) -> int:
-    return len(process.visible_gpus[first_gpu(process.flags) :])
+    return len(process.visible_gpus[first_gpu(process.flags) :: gpu_step(process.flags)])
 
 
 def _with_dist_ports(process: PlannedProcess, name: str) -> PlannedProcess:

@@ -9,7 +9,7 @@ dtype kv-cache-dtype attention-backend grammar-backend moe-runner-backend dist-i
 disaggregation-transfer-backend disaggregation-decode-retraction-backup speculative-algorithm"""
 NUMBERS = """port max-running-requests cuda-graph-max-bs-decode watchdog-timeout max-total-tokens context-length
 chunked-prefill-size node-rank base-gpu-id disaggregation-bootstrap-port stream-interval cpu-offload-gb
-offload-group-size"""
+offload-group-size gpu-id-step"""
 SIZES = "tp-size pp-size dp-size ep-size attn-dp-size nnodes"
 SWITCHES = "incremental-streaming-output trust-remote-code allow-auto-truncate disable-overlap-schedule"
 
