@@ -16,7 +16,7 @@ from tracemill.quality.user_functions import Candidate, Function, as_score, call
 from tracemill.recipe import Source
 from tracemill.recipe.judging import UserFunction
 
-_REVISION = 2  # raise it when a built-in grader's result changes, so that stored replies are graded again
+_REVISION = 3  # raise it when a built-in grader's result changes, so that stored replies are graded again
 # For each `choice` grader, the number by which a reference means option A.
 FIRST_OPTION = {"choice": None, "choice_from_0": 0, "choice_from_1": 1}
 _TEXT_GRADERS = {"exact": texts.exact, "verbatim": texts.verbatim}

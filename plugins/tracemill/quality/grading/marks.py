@@ -35,7 +35,7 @@ _STATEMENT = re.compile(
     rf"(?:(?<![^\W_])(?:{_ANSWER})(?: (?:{_QUALIFIER})){{0,2}}"
     rf"(?:[ *_]{{0,4}}(?:(?<![^\W_])(?:{_IS})(?![^\W_])(?:[ *_]{{0,3}}[:：])?|[:：=])|[*_ ]{{0,3}}(?=\n))"
     r"|(?:答案|正确选项|正確選項|答え|正解|정답|답)[ *]{0,3}"
-    r"(?:(?:应该|应|應該|應)?(?:是|为|為|选|選)[:：]?|は[:：、]?|은|[:：])"
+    r"(?:(?:应该|应|應該|應)?(?:是|为|為|选|選)[:：]?|は[:：、]?|은|[:：]|[】\]][:：]?)"
     r"|故选[:：]?|答[:：])",
     re.I,
 )
@@ -46,7 +46,9 @@ _NOT_ITS_OWN = re.compile(
     re.I,
 )
 _OPENS_A_LINE = re.compile(r"(?:^|\n)[#*_ ]*+(?:final |correct )?$", re.I)
+_APPROVAL = re.compile(r"\b(?:this|that|our|my) answer is (?:correct|right|reasonable|consistent)\b", re.I)
 _LEADING_MARKUP = re.compile(r"(?:[*_]{1,3}(?=\s))?\s*+")
+_IN_LATEX_TEXT = re.compile(r"\\text(?:bf)?\{[^{}]*$")
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|```.*?```", re.S)  # a formula or code that is set apart
 _SENTENCE_END = re.compile(
     r"(?<![A-Z]\.[A-Z]\.)(?<!Mr\.)(?<!Ms\.)(?<!Dr\.)(?<!Mrs\.)(?<=[.!?]) +(?![a-z ])|(?<=[。！？])"
@@ -190,11 +192,16 @@ def _hashes(reply: str) -> Iterator[Mark]:
 def _statements(reply: str) -> Iterator[Mark]:
     """A statement's answer is the rest of its line, or the next line if that rest is empty."""
     for lead_in in deque(_STATEMENT.finditer(reply), _MOST_MARKS):
-        before = reply[max(0, lead_in.start() - 20) : lead_in.start()]
+        before = reply[max(0, lead_in.start() - 40) : lead_in.start()]
         is_bare_word = lead_in[0].rstrip("*_ ").lower() == "answer"
         if _NOT_ITS_OWN.search(before) or (is_bare_word and not _OPENS_A_LINE.search(before)):
             continue
-        rest = _LEADING_MARKUP.sub("", reply[lead_in.end() : lead_in.end() + _LONGEST_ANSWER], count=1)
+        if _APPROVAL.search(reply, max(0, lead_in.start() - 5), lead_in.end() + 12):
+            continue
+        rest = reply[lead_in.end() : lead_in.end() + _LONGEST_ANSWER]
+        if _IN_LATEX_TEXT.search(before):
+            rest = rest.replace("}", "", 1)
+        rest = _LEADING_MARKUP.sub("", rest, count=1)
         display = _DISPLAY.match(rest)
         text = display[0] if display and "\n" in display[0] else rest.partition("\n")[0].strip()
         if text:

@@ -17,27 +17,28 @@ from latex2sympy2_extended.math_normalization import NormalizationConfig
 from math_verify import verify
 from math_verify.grader import should_treat_as_complex
 
-from tracemill.quality.grading import amounts, notation
+from tracemill.quality.grading import amounts, formulas, notation
 from tracemill.quality.grading.notation import Clock, Written
 
 _NEVER = 86_400  # seconds; given no limit at all, math-verify warns
 _DIGITS = 60  # to which values are worked out
 _ENOUGH_DIGITS = 6  # a decimal with so many stands for the exact value that rounds to it
+_ROUGH_DIGITS = 3  # so many are right in a result that was worked out with 3.14 for pi
 _FLOAT_DIGITS = 15  # any further ones are a float's noise
 _KEEP_CASE = ConversionConfig(lowercase_symbols=False)
 _MEND_LATEX = NormalizationConfig(basic_latex=True, malformed_operators=True, boxed="none")
 _INTEGER = re.compile(r"-?\d{1,600}", re.A)
 _DECIMAL = re.compile(r"(?:[^=]*= ?)?(-?\d+\.\d+)(?: ?\\(?:times|cdot) ?10\^\{(-?\d{1,3})\})?")
 _REPEATING = re.compile(r"(\d+)\.(\d*)\\overline\{(\d+)\}")
-# The parser takes E for e, Gamma for gamma, and a power T for a transpose. Letters that are hardly used stand in.
-_STAND_INS = {"E": r"\omicron ", "I": r"\varsigma ", "T": r"\upsilon ", r"\Gamma": r"\varpi "}
-_OPTION_NAMES = ("A", "B", "C", "D", "omicron")  # the last stands in for E
+# The parser takes E for e, a gamma for a function, and a power T for a transpose. Rare letters stand in.
+_STAND_INS = {"E": r"\omicron ", "I": r"\varsigma ", "T": r"\upsilon ", r"\Gamma": r"\varpi ", r"\gamma": r"\vartheta "}
 _RESERVED = re.compile(r"_\w|_\{[^{}]*\}|\\Gamma\(|\\[a-zA-Z]+|[EIT]")  # but not in a subscript or a command
 _RADIANS = re.compile(r"\\(?:pi|sin|cos|tan)")
 _BASE = re.compile(r"\d_\{?(\d+)\}?$")
 _IN_BRACKETS = re.compile(r"\((\d[\d.,]*)\)")
 _THOUSANDS_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
+_UNIT_FACTORS = (60, 3600, 100, 10**3, 10**6, 10**9)  # between two units of one quantity
 
 
 def score(content: str, reference: str) -> float | None:
@@ -92,6 +93,8 @@ def _any(results: Iterable[bool | None]) -> bool | None:
 def _same_answer(right: Written, given: Written) -> bool | None:
     if amounts.is_placeholder(given):
         return None
+    if right.is_only_an_option or given.is_only_an_option:
+        return right.option == given.option if right.option and given.option else None
     if right.words or given.words:
         return _same_words(right, given)
     if not given.values:
@@ -109,6 +112,10 @@ def _same_answer(right: Written, given: Written) -> bool | None:
         return same
     if "deg" in (right.unit, given.unit) and _RADIANS.search(right.text + given.text):
         return None
+    if bool(right.unit) != bool(given.unit) and _differ_by_a_unit(right, given):
+        return None
+    if _restates(right, given) or _restates(given, right):
+        return None
     if right.doubtful and given.doubtful:  # 3 million is not 3 thousand
         return False
     if _same_values(right.doubtful or right.values, given.doubtful or given.values):  # but it may be 3
@@ -116,11 +123,34 @@ def _same_answer(right: Written, given: Written) -> bool | None:
     return False
 
 
+def _differ_by_a_unit(right: Written, given: Written) -> bool:
+    """Only the question says what a bare 2 counts, so 120 minutes may be right."""
+    if {right.unit, given.unit} & {"%", "deg"}:
+        return False
+    right_text = right.values[0]
+    given_text = given.values[0]
+    return any(
+        _same_value(rf"({one})\cdot {factor}", other)
+        for one, other in ((right_text, given_text), (given_text, right_text))
+        for factor in _UNIT_FACTORS
+    )
+
+
+def _restates(listing: Written, single: Written) -> bool:
+    """Whether a list may give one value in several ways, as "1/3 or 0.33" does."""
+    items = listing.text.split(", ")
+    if len(items) != 2 or "," in single.text or listing.text.startswith(("(", "[")):
+        return False
+    return all(_same_answer(single, notation.read(item)) is not False for item in items)
+
+
 def _same_words(right: Written, given: Written) -> bool | None:
     if right.text.casefold() == given.text.casefold():
         return True
     if right.words in _TRUTHS and given.words in _TRUTHS:
         return _TRUTHS[right.words] == _TRUTHS[given.words]
+    if right.words in _TRUTHS or given.words in _TRUTHS:  # "stable" may be a yes or a no
+        return None
     if right.words.isalpha() and given.words.isalpha() and right.words[:3] != given.words[:3]:
         return False
     return None
@@ -204,11 +234,11 @@ def _compared(right: Any, given: Any, right_decimal: Decimal | None, given_decim
 def _same_expression(right: Any, given: Any) -> bool | None:
     """For two answers of which one or both are no plain number."""
     if _verified(_exact(right), _exact(given)):
-        return not _differ_in_case(_exact(right), _exact(given))
+        return not formulas.differ_in_case(right, given)
     has_decimals = right.has(sympy.Float) or given.has(sympy.Float)
     if has_decimals and _verified(right, given, places=2):
         return None
-    return None if _differ_in_kind(right, given) else False
+    return False if formulas.surely_differ(_exact(right), _exact(given)) else None
 
 
 def _verified(right: Any, given: Any, places: int = _DIGITS) -> bool:
@@ -223,24 +253,6 @@ def _verified(right: Any, given: Any, places: int = _DIGITS) -> bool:
             raise_on_error=True,
         )
     )
-
-
-def _differ_in_case(right: Any, given: Any) -> bool:
-    """math-verify ignores the case of a name such as `v_A`."""
-    right_names = {str(symbol) for symbol in right.free_symbols}
-    given_names = {str(symbol) for symbol in given.free_symbols}
-    same_in_lower_case = {name.lower() for name in right_names} == {name.lower() for name in given_names}
-    return same_in_lower_case and right_names != given_names
-
-
-def _differ_in_kind(right: Any, given: Any) -> bool:
-    """A letter beside a number may name an option, and a list beside a matrix may be the same vector."""
-    for one, other in ((right, given), (given, right)):
-        if isinstance(one, sympy.Symbol) and str(one) in _OPTION_NAMES and not isinstance(other, sympy.Symbol):
-            return True
-        if isinstance(one, sympy.MatrixBase) and not isinstance(other, sympy.MatrixBase):
-            return True
-    return False
 
 
 def _is_rounded(decimal: Decimal | None, value: Any, *, is_exact: bool) -> bool | None:
@@ -258,7 +270,8 @@ def _is_rounded(decimal: Decimal | None, value: Any, *, is_exact: bool) -> bool 
     off = abs(value) - abs(written)
     is_cut_short = is_exact and not value.is_integer and 0 < off < last_place
     if len(digits) < 2 or not (abs(value - written) <= last_place / 2 or is_cut_short):
-        return False
+        is_from_rounded_steps = not value.is_Rational and _close(value, written, _ROUGH_DIGITS)
+        return None if is_from_rounded_steps else False
     is_endless = is_exact and not (value * 10**_FLOAT_DIGITS).is_integer
     return True if is_endless and len(digits) >= _ENOUGH_DIGITS and value * written > 0 else None
 
@@ -309,12 +322,10 @@ def _parsed(text: str) -> Any:
             normalization_config=_MEND_LATEX,
             conversion_config=_KEEP_CASE,
         )
-    except Exception:  # it raises no narrower kind
+        imaginary = {symbol: sympy.I for symbol in parsed.free_symbols if str(symbol) == "i"}
+        return parsed.xreplace(imaginary) if imaginary else parsed
+    except Exception:  # neither raises a narrower kind
         return None
-    if not isinstance(parsed, sympy.Basic | sympy.MatrixBase):
-        return None
-    imaginary = {symbol: sympy.I for symbol in parsed.free_symbols if str(symbol) == "i"}
-    return parsed.xreplace(imaginary) if imaginary else parsed
 
 
 def _as_fraction(repeating: re.Match[str]) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 _LONGEST = 600  # characters
 
@@ -37,13 +37,14 @@ _SYMBOLS = str.maketrans(
         "≈": r"\approx ",
         "π": r"\pi ",
         "θ": r"\theta ",
+        "γ": r"\gamma ",
         "∞": r"\infty ",
         "≤": r"\le ",
         "≥": r"\ge ",
         "≠": r"\ne ",
         "∪": r"\cup ",
         "°": r"^\circ",
-        "√": "sqrt",
+        "√": r"\sqrt ",
         "∈": r"\in ",
     }
 )
@@ -56,12 +57,22 @@ _REWRITES = [
         (r"(?<!\\)\\[,;: ]|\\q?quad|~", " "),
         (r"\s+", " "),
         (r"^[ *]+|[ *.。,;]+$", ""),
+        (r"\\(?:text)?color\{\w+\}", ""),
+        # Quotes, and a box's second pair of braces
+        (r"""^\\?"([^"]*?)\\?"$""", r"\1"),
+        (r"^\{ ?((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*?) ?\}$", r"\1"),
         # Python's power
         (r"\*\*", "^"),
         # Fonts
-        (r"\\(?:mathbf|boldsymbol|bm)\{([^{}]*)\}|\\(?:mathrm|text)\{ ?([eid]|[-\d.,/: ]+)\}", r"\1\2"),
+        (r"\\(?:mathbf|boldsymbol|bm|vec|underline)\{([^{}]*)\}|\\(?:mathrm|text)\{ ?([eid]|[-\d.,/: ]+)\}", r"\1\2"),
         (r"\\(?:text|textbf|textrm|textit|textnormal|mathrm|mathit|mbox) ?\{", r"\\text{"),
         (r"^\\text\{([^{}]*)\}$", r"\1"),
+        (r"(?<=_\{)\\text\{(\w+)\}|\\text\{ ?([a-zA-Z])\}(?= ?=)", r"\1\2"),
+        (r"\\var(epsilon|phi|theta)", r"\\\1"),
+        (r"\\varnothing|∅|(?i:^no solutions?$)", r"\\emptyset"),
+        # An option's letter, and words that lead in to the value
+        (r"^\\text\{ ?(\(?[A-J][).]) ?\} ?", r"\1 "),
+        (r"^\\text\{[a-zA-Z ]+(?:\} ?=|(?:[=:]| is) ?\})|(?i:^(?:the )?solution(?: is:?|:)) ?", ""),
         # A leading "about" or "="
         (r"(?i)^ ?(?:approximately|about|approx\.|roughly|exactly|\\approx|=) ?", ""),
         (r"\\[dtc]frac", r"\\frac"),
@@ -78,15 +89,27 @@ _REWRITES = [
         # Functions and infinity in plain text
         (rf"(?<![\\a-zA-Z])({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
         (r"\\sqrt ?\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
-        (r"(?i)(?<![\\a-z])inf(?:inity)?\b", r"\\infty"),
+        (r"\\sqrt ?(\d+(?:\.\d+)?)", r"\\sqrt{\1}"),
+        (r"\\log(2|10)\(", r"\\log_{\1}("),
+        (r"(?i)(?<![\\a-z])inf(?:inity)?\b|^infinite(?:ly many)?$", r"\\infty"),
         # A mixed number, as in 1 1/2
         (r"(?<![\w.}/^])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
+        # A fraction of something, as in 1/2 x
+        (r"(?<![\w.}/^])(\d+)/(\d+) (?=[a-z]\b|\\(?:pi|sqrt|ln|log|sin|cos))", r"\\frac{\1}{\2} "),
+        # Arbitrary constants
+        (r"(?<=\+) ?C$", "c"),
+        (r"(?<![a-zA-Z])C(?=_\{?\d)", "c"),
+        # Arithmetic that leads to a number
+        (r"^(?:(?:[-+*/^\d. (){}]|\\times|\\cdot|\\div|\\frac)+=)+ ?(?=-?\d[^=]*$)", ""),
         # "and" or "or" between the items of a list
         (r",? ?(?:\\text\{ ?(?:and|or) ?\}|(?<= )(?:and|or)(?= )) ?(?=[-\d(\\\[]|[a-zA-Z]\b)", ", "),
         # Per cent and degrees
         (r"(?i) ?(?:\\text\{ ?(?:per ?cent|\\?%) ?\}|per ?cent\b|\\?%)", "%"),
         (r" ?\^ ?(?:\\circ|\{ ?\\circ ?\}) ?(?:[CF]\b|\\text\{ ?[CF]\})?(?=$|[,) ])|\\degree", " deg"),
         (r" deg(?=[,)]| ?[-+])", ""),
+        # A vector in angle brackets, and a set that an inequality describes
+        (r"^\\langle(.*)\\rangle$", r"(\1)"),
+        (r"^\\\{ ?[a-z] ?(?:\||:|\\mid) ?([^,|]*(?:[<>]|\\[lg]e)[^,|]*)\\\}$", r"\1"),
         # Inequalities
         (r"<=", r"\\le "),
         (r">=", r"\\ge "),
@@ -120,6 +143,22 @@ _PROSE = re.compile(
 _ENVIRONMENT = re.compile(r"\\(?:begin|end|operatorname)\{\w*\}|_\{(?:\\text\{\w*\}|\w*)\}")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ \-'][^\W\d_]+){0,3}")
 _DATE_OR_RANGE = re.compile(r"\d+-\d+(?:-\d+)?|\d+/\d+/\d+")  # which are no sums or fractions
+_OPTION = re.compile(r"\(([a-e])\)|\(?([A-J])\)?|\(?([A-J])[).] (?![+*/=(])(.+)")
+# Other meanings that a value may have. Each is a pattern, and what it would then stand for.
+_DOUBTS = [
+    (re.compile(pattern), meaning)
+    for pattern, meaning in (
+        # Letters after a number may be a unit
+        (r"(?<=[\d}]) ?(?:(?:[pnmckMG]|\\mu ?)?(?:[msgACFHJKLNTVWΩ]|Hz|Pa|eV|\\Omega)|[hl])$", ""),
+        (r"^\\emptyset$", "0"),
+        (r" ?\\pmod ?\{?\d+\}?$", ""),
+        (r"\\log(?!_)", r"\\ln"),
+        (r"(?<![\w.}/^])(\d+)/(\d+)(?=[a-z\\(])", r"\\frac{\1}{\2}"),
+        # Brackets may hold a plain list, and letters may be several options
+        (r"^[(\[](.*,.*)[)\]]$", r"\1"),
+        (r"^[A-J]{2,}$", lambda letters: ", ".join(letters[0])),
+    )
+]
 _CLOCK = re.compile(r"(\d\d?):([0-5]\d(?::[0-5]\d)?) ?(?:\\text\{ ?)?(?:([ap])\.? ?m\.?)?\}?", re.I)
 
 
@@ -140,6 +179,11 @@ class Written:
     doubtful: tuple[str, ...] = ()  # the 3 of "3 million" or of "3g", which only the question could confirm
     unit: str = ""
     clock: Clock | None = None  # 4:30 is a ratio too
+    option: str = ""  # the letter that it is, or that stands before its value
+
+    @property
+    def is_only_an_option(self) -> bool:
+        return bool(self.option) and self.values == (self.option,)
 
 
 def read(answer: str) -> Written:
@@ -147,6 +191,9 @@ def read(answer: str) -> Written:
         return Written()
     text = _as_latex(answer)
     text = NUMBER_WORDS.get(text.lower(), text)
+    if option := _OPTION.fullmatch(text):
+        letter = (option[1] or option[2] or option[3]).upper()
+        return replace(read(option[4]), option=letter) if option[4] else Written(text, values=(letter,), option=letter)
     if clock := _CLOCK.fullmatch(text):
         time = Clock(hour=int(clock[1]), rest=clock[2], half=(clock[3] or "").lower())
         return Written(text, values=(f"{clock[1]}:{clock[2]}",), clock=time)
@@ -158,15 +205,16 @@ def read(answer: str) -> Written:
     if not value or _CHANGES_THE_VALUE.search(unit) or _is_prose(value):
         return Written(text)
     values = _readings(value)
+    if not values:
+        return Written(text)
     if len(unit) == 1 and unit.isalpha() and not _is_prose(text):  # the m of "2 m" may be a variable
         values += (text,)
     first_word = unit.partition(" ")[0]
     if power := _SCALES.get(first_word.removesuffix("s")):
         scaled = rf"({values[0]})\times10^{{{power}}}"
         return Written(text, values=(scaled, *values[1:]), doubtful=values[:1])
-    if re.fullmatch(r"-?[\d.]+[msghLNJWVK]", value):
-        return Written(text, values=values, doubtful=(value[:-1],))
-    return Written(text, values=values, unit=_usual_name(unit))
+    doubtful = tuple(pattern.sub(meaning, values[0]) for pattern, meaning in _DOUBTS if pattern.search(values[0]))
+    return Written(text, values=values, doubtful=doubtful, unit=_usual_name(unit))
 
 
 def _as_latex(text: str) -> str:
@@ -205,7 +253,7 @@ def _is_prose(value: str) -> bool:
     value = _ENVIRONMENT.sub("", value)
     return bool(
         _PROSE.search(value)
-        or re.search(r"\\text|[^\W\x00-\x7fα-ωΑ-Ω]|[?\"]|\.\.\.|\\[lc]?dots|\d \d{1,2}\b", _ungrouped(value))
+        or re.search(r"\\text|[^\W\x00-\x7fα-ωΑ-Ω]|[?\"]|\.\.\.|\\[lc]?dots|(?<!_)\d \d{1,2}\b", _ungrouped(value))
     )
 
 

@@ -21,14 +21,16 @@ _BRACKETED = re.compile(r"[(\[【「]{1,2} ?([A-Za-z]) ?[)\]】」]")
 # A letter may be a word or a variable too, so it has to stand apart.
 _BARE = re.compile(
     r"([A-Z])(?=[_'\s]*+$|[).:,;!\]](?![A-Za-z]\.)|[。、]|\s*+\n| [-–—(]| (?:because|since|as|is|and|or|which|ist)\b|"
-    r"/[A-Z]\b| ?[\u3040-\ud7af])|([a-z])[.)]?\s*+$"
+    r"/[A-Z]\b| ?[\u3040-\ud7af]| ?<[/|]?\w+\|?>)|([a-z])[.)]?\s*+$"
 )
 # A second option straight after the first, as in "A or B", or further on in its sentence.
 _ANOTHER = re.compile(
     r"[)\]]? ?(?:,? ?(?:and/or|or|and|oder|und|ou|或|和|&)|[,/、]) ?(?:option |possibly |maybe )?"
     r"(?:\(([A-Z])\)|([A-Z])\b(?! (?!are\b)[a-z])(?!['’]))"
 )
-_FURTHER_ON = re.compile(r"\b(?:or|and) (?:option )?\(([A-Z])\)")
+_FURTHER_ON = re.compile(r"\b(?:or|and) (?:option )?\(([A-Z])\)|(?<![A-Z]) (?:or|and) ([A-J])[.)] ")
+_ALL_OPTIONS = re.compile(r"\(?A[.)] .{1,200}? \(?B[.)] .{1,200}? \(?C[.)] ")  # the question's list, copied
+_SEVERAL = re.compile(r"\(?([A-J]{2,}|[A-J](?: [A-J])+)\)?(?=\s*+(?:$|[.。<]))")  # as in "ACD"
 _IS_CORRECT = re.compile(
     r"(?:\b(?i:option|choice) \(?|\()([A-Z])\)? is (?:the )?(?:correct|right|best)"
     r"(?: answer| option| choice| one)?\s*+(?:\.|$)"
@@ -38,7 +40,7 @@ _NO_OPTION = re.compile(
 )
 _SECOND_THOUGHT = re.compile(
     r"\b(?:wait|actually|however|but|no|sorry|mistake|error|wrong|correct(?:ion|ed)?|re-?(?:check|consider|evaluat)\w*|"
-    r"instead|final|second thought)\b|不对|等等|但|最终",
+    r"instead|final|second thought)\b|不对|等等|但|然而|最终",
     re.I,
 )
 # A line that begins as an item in a list of options does.
@@ -120,6 +122,8 @@ def _listed_with(mark: Mark, reply: str, marks: list[Mark], last: str) -> set[st
 def _opening(text: str, last: str) -> set[str]:
     """The options with which a marked answer begins."""
     text = _FILLER.sub("", text, count=1)
+    if several := _SEVERAL.match(text):
+        return set(several[1].replace(" ", ""))
     found = _BRACKETED.match(text) or _BARE.match(text)
     if not found:
         return set()
@@ -129,7 +133,10 @@ def _opening(text: str, last: str) -> set[str]:
     named = {letter}
     if another := _ANOTHER.match(text, found.end()):
         named.add(_letter(another))
-    return named | set(_FURTHER_ON.findall(text.partition(". ")[0]))
+    if _ALL_OPTIONS.match(text):
+        return {"A", "B"}
+    sentence = re.split(r"(?<!\b[A-J])\. ", text, maxsplit=1)[0]
+    return named | {_letter(further) for further in _FURTHER_ON.finditer(sentence)}
 
 
 def _unmarked(reply: str, last: str) -> set[str]:
@@ -141,6 +148,8 @@ def _unmarked(reply: str, last: str) -> set[str]:
         above = end.removesuffix(closing).splitlines()[-1:]  # it may be the last item of a list
         return {alone[1], *_OPTION_LINE.findall("".join(above))}
     if start.startswith("I. ") and "\n" in start:  # a Roman numeral
+        return set()
+    if start.startswith("A: "):  # short for "Answer"
         return set()
     if len(start) <= 3:
         return _opening(start, last)

@@ -19,6 +19,7 @@ _QUOTES = (('"', '"'), ("'", "'"), ("“", "”"), ("‘", "’"), ("「", "」"
 _MARKUP = (("**", "**"), ("*", "*"), ("`", "`"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]"))
 _COMMAND = re.compile(r"\\(?:text|textbf|texttt|mathrm|mathbf|boxed)\{(.*)\}", re.S)
 _FENCE = re.compile(r"```(?:\w*+\n)?(.*?)\n?```", re.S)
+_OPTION_LABEL = re.compile(r"^\(?[A-J][).] ")
 _MOST_LAYERS = 8
 _BARE_WORDS = 3  # a reply of no more words is an answer as it stands
 _TRUTHS = ({"yes", "true"}, {"no", "false"})
@@ -27,20 +28,20 @@ _TRUTHS = ({"yes", "true"}, {"no", "false"})
 def exact(content: str, reference: str) -> float | None:
     answers = [_after_the_working(answer) for answer in answers_of(reference)]
     right = {_folded(layer) for answer in (reference, *answers) for layer in _layers(answer)}
-    return _score(content, right, _folded)
+    return _score(content, right, lambda text: {_folded(text), _folded(_OPTION_LABEL.sub("", text))})
 
 
 def verbatim(content: str, reference: str) -> float | None:
     answers = answers_of(reference)
     right = {reference.strip(), *answers, *(_inside(answer, _QUOTES) for answer in answers)}
-    return _score(content, right, lambda text: text)
+    return _score(content, right, lambda text: {text})
 
 
-def _score(reply: str, right: set[str], form: Callable[[str], str]) -> float | None:
-    """`right` has the right answers, in the `form` that the reply's answer is given before it is compared."""
+def _score(reply: str, right: set[str], forms: Callable[[str], set[str]]) -> float | None:
+    """`right` has the right answers, and `forms` gives what is compared with them for a reply's answer."""
 
     def is_right(text: str) -> bool:
-        return any(form(layer) in right for layer in _layers(text))
+        return any(forms(layer) & right for layer in _layers(text))
 
     if not reply.strip():
         return None
@@ -96,6 +97,8 @@ def _may_mean(given: str, answer: str) -> bool:
     if answer in (*_layers(given.strip()), _layers(given)[-1].replace("\n", "\\n")):  # JSON's padding, or its escapes
         return True
     if given.replace('"', "'") == answer.replace('"', "'"):  # a list of strings, in JSON and in Python
+        return True
+    if re.fullmatch(r"\(?[A-J]\)?", _layers(given)[-1]) and len(_folded(answer)) > 1:  # the letter of its option
         return True
     given = _folded(_layers(given)[-1])
     answer = _folded(answer)
