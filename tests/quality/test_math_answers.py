@@ -77,6 +77,7 @@ def boxed(answer, reference):
         ("0.5", '["3","1/2"]\n'),
         ("7", "Add them up. The answer is: 7"),
         ("42", "042"),
+        ("sigma^2/n", r"\frac{\sigma^2}{n}"),
         ("{(-4, 9)}", "(-4,9)"),
         (r"{\left(1, \frac{\pi}{3}\right)}", r"(1, \frac{\pi}{3})"),
         ("3√17", r"3\sqrt{17}"),
@@ -144,6 +145,8 @@ def test_one_value_in_two_spellings_is_right(answer, reference):
         ("x = 5, y = 4", "x = 4, y = 5"),
         (r"90 \text{ minutes}", "2"),
         ("96ms", "97"),
+        ("[1.46, 3.2]", "(1.5, 3.3)"),
+        ("x^2 - 3 = 0", "x^2 - 2"),
     ],
 )
 def test_another_value_is_wrong_however_close_it_looks(answer, reference):
@@ -197,6 +200,12 @@ def test_another_value_is_wrong_however_close_it_looks(answer, reference):
         ("B, D", "BD"),
         ("(b)", "12"),
         ("H", "12"),
+        ("t", "12"),
+        ("[1.46, 3.27]", "(1.5, 3.3)"),
+        ("[1.5, 3.3]", "(1.5, 3.3)"),
+        ("7311", "7310.72"),
+        ("x^2 - 2 = 0", "x^2 - 2"),
+        ("g(3) needs more work", "12"),
         (r"\text{stable}", "true"),
         (r"\text{no solution}", "0"),
     ],
@@ -251,6 +260,11 @@ def test_the_answer_is_found_however_it_is_marked(reply):
 )
 def test_a_reply_whose_answer_cannot_be_told_has_no_score(reply):
     assert score(reply, "36") is None
+
+
+def test_a_marked_yes_or_no_may_go_on_to_a_formula():
+    reply = '{"answer": "No, y = 2"}'
+    assert (score(reply, "No"), score(reply, "Yes")) == (1, 0)
 
 
 def test_boxes_side_by_side_are_one_list():

@@ -29,6 +29,8 @@ SEEDED = settings(max_examples=150, derandomize=True, deadline=None)
         "정답은 @입니다.",
         "故选：@",
         "答案：（@）",
+        "Answer: \\( @ \\).",
+        "Answer: \\( \\text{@} \\) 40 g",
         "【解析】氩是稀有气体。\n【答案】@ <end>",
         "答案是A或D。然而它们都不是气体。答案是@。",
         "### Answer\n**@**",

@@ -82,8 +82,7 @@ def _closing_value(sentence: str, right: Written) -> Written:
 
 
 def _has_variables(answer: Written) -> bool:
-    value = answer.values[0].rpartition("=")[2] if answer.values else ""
-    return bool(re.search(r"[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", value)))
+    return bool(answer.values) and notation.has_variables(answer.values[0])
 
 
 def _of_solution(text: str) -> str:
@@ -114,12 +113,14 @@ def _marked(mark: Mark, reply: str, right: Written) -> Written:
     if boxes := boxes_in(mark.text):
         return notation.read(_boxed(boxes, mark.text))
     sentence = mark.text if mark.kind == "field" else first_sentence(mark.text)
+    if right.words and OPENING_TRUTH.match(sentence):
+        return _opening_truth(sentence)
     for text in (sentence, _REASON.split(sentence, maxsplit=1)[0]):
         answer = notation.read(text)
         if answer.values or (answer.words and right.words):
             return answer
     if right.words:
-        return _opening_truth(sentence)
+        return Written()
     if mark.kind == "hashes" and (amount := _AMOUNT_OF.match(sentence)):
         return notation.read(amount[1])
     return _only_value(sentence)

@@ -22,7 +22,8 @@ def surely_differ(right: Any, given: Any) -> bool:
     right_names = _names(right)
     given_names = _names(given)
     if not right_names or not given_names:
-        return bool(right != given)
+        is_only_a_name = isinstance(right, sympy.Symbol) or isinstance(given, sympy.Symbol)
+        return bool(right != given) and not is_only_a_name
     if right_names != given_names:  # only the question relates n to k, or g to 9.8
         return _in_lower_case(right_names) == _in_lower_case(given_names)
     if any(_ARBITRARY.fullmatch(name) for name in right_names):

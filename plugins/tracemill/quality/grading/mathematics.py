@@ -114,7 +114,7 @@ def _same_answer(right: Written, given: Written) -> bool | None:
         return None
     if bool(right.unit) != bool(given.unit) and _differ_by_a_unit(right, given):
         return None
-    if _restates(right, given) or _restates(given, right):
+    if _restates(right, given) or _restates(given, right) or _are_rounded_alike(right, given):
         return None
     if right.doubtful and given.doubtful:  # 3 million is not 3 thousand
         return False
@@ -142,6 +142,16 @@ def _restates(listing: Written, single: Written) -> bool:
     if len(items) != 2 or "," in single.text or listing.text.startswith(("(", "[")):
         return False
     return all(_same_answer(single, notation.read(item)) is not False for item in items)
+
+
+def _are_rounded_alike(right: Written, given: Written) -> bool:
+    """Whether two lists with decimals, such as confidence intervals, may differ only in rounding and brackets."""
+    right_items = right.text.strip("([])").split(",")
+    given_items = given.text.strip("([])").split(",")
+    if len(right_items) < 2 or len(right_items) != len(given_items) or "." not in right.text + given.text:
+        return False
+    pairs = zip(right_items, given_items, strict=True)
+    return all(_same_value(one.strip(), other.strip()) is not False for one, other in pairs)
 
 
 def _same_words(right: Written, given: Written) -> bool | None:
@@ -270,8 +280,9 @@ def _is_rounded(decimal: Decimal | None, value: Any, *, is_exact: bool) -> bool 
     off = abs(value) - abs(written)
     is_cut_short = is_exact and not value.is_integer and 0 < off < last_place
     if len(digits) < 2 or not (abs(value - written) <= last_place / 2 or is_cut_short):
-        is_from_rounded_steps = not value.is_Rational and _close(value, written, _ROUGH_DIGITS)
-        return None if is_from_rounded_steps else False
+        is_to_a_whole_number = value.is_Integer and abs(value - written) <= sympy.S.Half
+        may_be_rough = is_to_a_whole_number or not value.is_Rational
+        return None if may_be_rough and _close(value, written, _ROUGH_DIGITS) else False
     is_endless = is_exact and not (value * 10**_FLOAT_DIGITS).is_integer
     return True if is_endless and len(digits) >= _ENOUGH_DIGITS and value * written > 0 else None
 

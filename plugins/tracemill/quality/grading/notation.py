@@ -86,8 +86,8 @@ _REWRITES = [
         # .5 and 1./2
         (r"(?<![\d.])\.(?=\d)", "0."),
         (r"(?<=\d)\.(?=/)", ""),
-        # Functions and infinity in plain text
-        (rf"(?<![\\a-zA-Z])({FUNCTIONS})(?![a-zA-Z])", r"\\\1"),
+        # Functions, Greek letters and infinity in plain text
+        (rf"(?<![\\a-zA-Z])({FUNCTIONS}|alpha|beta|theta|lambda|sigma|omega)(?![a-zA-Z])", r"\\\1"),
         (r"\\sqrt ?\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
         (r"\\sqrt ?(\d+(?:\.\d+)?)", r"\\sqrt{\1}"),
         (r"\\log(2|10)\(", r"\\log_{\1}("),
@@ -151,6 +151,7 @@ _DOUBTS = [
         # Letters after a number may be a unit
         (r"(?<=[\d}]) ?(?:(?:[pnmckMG]|\\mu ?)?(?:[msgACFHJKLNTVWΩ]|Hz|Pa|eV|\\Omega)|[hl])$", ""),
         (r"^\\emptyset$", "0"),
+        (r" ?= ?0$", ""),  # an equation may stand for its polynomial
         (r" ?\\pmod ?\{?\d+\}?$", ""),
         (r"\\log(?!_)", r"\\ln"),
         (r"(?<![\w.}/^])(\d+)/(\d+)(?=[a-z\\(])", r"\\frac{\1}{\2}"),
@@ -205,7 +206,8 @@ def read(answer: str) -> Written:
     if not value or _CHANGES_THE_VALUE.search(unit) or _is_prose(value):
         return Written(text)
     values = _readings(value)
-    if not values:
+    is_sentence = has_variables(value) and len(unit) > 1 and _usual_name(unit) not in _UNIT_OF  # "f(2) is hard"
+    if not values or is_sentence:
         return Written(text)
     if len(unit) == 1 and unit.isalpha() and not _is_prose(text):  # the m of "2 m" may be a variable
         values += (text,)
@@ -215,6 +217,11 @@ def read(answer: str) -> Written:
         return Written(text, values=(scaled, *values[1:]), doubtful=values[:1])
     doubtful = tuple(pattern.sub(meaning, values[0]) for pattern, meaning in _DOUBTS if pattern.search(values[0]))
     return Written(text, values=values, doubtful=doubtful, unit=_usual_name(unit))
+
+
+def has_variables(value: str) -> bool:
+    """Apart from the name before an equals sign."""
+    return bool(re.search(r"[a-zA-Z]", re.sub(r"\\[a-zA-Z]+", "", value.rpartition("=")[2])))
 
 
 def _as_latex(text: str) -> str:

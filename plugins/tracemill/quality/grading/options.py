@@ -10,7 +10,9 @@ from tracemill.quality.grading.references import unwrapped_answers_of
 _LAST_USUAL = "J"  # a bare letter after it is more likely a variable or a unit than an option
 _LOOKED_AT = 4000  # characters at each end of a reply that marks nothing
 
-_MARKUP = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm|it|sf)|boxed|fbox|bf|left|right)|\\[()\[\]]|[*`${}\"“”]")
+_MARKUP = re.compile(
+    r"\\(?:text(?:bf|it|rm)?|math(?:bf|rm|it|sf)|boxed|fbox|bf|left|right)|\\\( ?| ?\\\)|\\[\[\]]|[*`${}\"“”]"
+)
 # What may stand between a mark and its letter.
 _FILLER = re.compile(
     r"(?:[\s:,\-_']|(?:option|choice|letter|the|die|la|opción|opção|"
@@ -20,8 +22,8 @@ _FILLER = re.compile(
 _BRACKETED = re.compile(r"[(\[【「]{1,2} ?([A-Za-z]) ?[)\]】」]")
 # A letter may be a word or a variable too, so it has to stand apart.
 _BARE = re.compile(
-    r"([A-Z])(?=[_'\s]*+$|[).:,;!\]](?![A-Za-z]\.)|[。、]|\s*+\n| [-–—(]| (?:because|since|as|is|and|or|which|ist)\b|"
-    r"/[A-Z]\b| ?[\u3040-\ud7af]| ?<[/|]?\w+\|?>)|([a-z])[.)]?\s*+$"
+    r"([A-Z])(?=[_'\s]*+$|[).:,;!\]](?![A-Za-z]\.)|[。、]|\s*+\n| [-–—(]|(?<![AI]) \d|"
+    r" (?:because|since|as|is|and|or|which|ist)\b|/[A-Z]\b| ?[\u3040-\ud7af]| ?<[/|]?\w+\|?>)|([a-z])[.)]?\s*+$"
 )
 # A second option straight after the first, as in "A or B", or further on in its sentence.
 _ANOTHER = re.compile(
