@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.project import wait_for
 from tracemill.quality import grading
+from tracemill.quality.grading.listed import options_in
 from tracemill.quality.runner import Runner, child
 from tracemill.quality.user_functions import Candidate
 from tracemill.recipe import Source
@@ -15,9 +16,11 @@ from tracemill.recipe import Source
 
 @pytest.fixture(scope="module")
 def score():
-    def graded(grade, content, reference):
+    def graded(grade, content, reference, prompt=""):
         grader = grading.load_grader(Source(path="x", grade=grade, reference_column="x"), runner, stop)
-        return grader.call(Candidate([], "", content, [], [], [], reference=reference), stop)
+        return grader.call(
+            Candidate([{"role": "user", "content": prompt}], "", content, [], [], [], reference=reference), stop
+        )
 
     stop = threading.Event()
     with closing(Runner()) as runner:
@@ -62,6 +65,101 @@ def score():
     ],
 )
 def test_scores(score, grade, content, reference, expected):
+    assert score(grade, content, reference) == expected
+
+
+LENGTHS = "How long is it?\nA. 9 cm\nB. 12 cm\nC. $\\frac{1}{2}$ cm\nD. $2\\sqrt{3}$ cm\nE. None of these\n\nBox it."
+POINTS = "Which point is highest?\n(A) C\n(B) A\n(C) B\n(D) D"
+
+
+@pytest.mark.parametrize("grade", ["choice", "math"])
+@pytest.mark.parametrize(
+    ("prompt", "content", "reference", "expected"),
+    [
+        (LENGTHS, r"\boxed{12}", "B", 1),
+        (LENGTHS, r"\boxed{12 \mathrm{~cm}}", "A", 0),
+        (LENGTHS, "The answer is 0.5, since it halves.", "C", 1),
+        (LENGTHS, '{"answer": "2 √3"}', "D", 1),
+        (LENGTHS, r"\boxed{\text{None of these}}", "E", 1),
+        (LENGTHS, "\\boxed{12}\nThe answer is B.", "B", 1),
+        (LENGTHS, r"\boxed{13}", "E", None),
+        (LENGTHS, r"\boxed{12 m}", "B", None),
+        (LENGTHS, r"\boxed{9} or \boxed{12}", "B", None),
+        (LENGTHS, "The answer is not 12.", "B", None),
+        (LENGTHS, "A side is \\boxed{9}.\nTherefore, the rod is 12 cm long.", "A", None),
+        (LENGTHS, r"\boxed{(A) 12}", "A", None),
+        ("Which?\nA. 5 m\nB. It can't be told from 2 sides", r"\boxed{5 m}", "A", 1),
+        (LENGTHS, '{"answer": "B) 12 and A) 9"}', "B", None),
+        (LENGTHS, r"\boxed{(B) 12}", "B", 1),
+        ("Which?\nA. 5 m\nB. 5 cm", r"\boxed{5}", "A", None),
+        ("Which?\nA. 0.5%\nB. 50%", r"\boxed{0.5}", "A", None),
+        (POINTS, r"\boxed{C}", "A", None),
+        (POINTS, r"\boxed{C}", "C", None),
+        (POINTS, r"\boxed{(C)}", "C", 1),
+        (POINTS, r"\boxed{D}", "D", 1),
+        ("No list.", r"\boxed{12}", "B", None),
+    ],
+)
+def test_a_value_stands_for_the_one_option_that_has_it(score, grade, prompt, content, reference, expected):
+    assert score(grade, content, reference, prompt) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "reference", "expected"),
+    [(r"\boxed{B}", "12", 1), ("The answer is (A).", "12", 0), (r"\boxed{B}", "13", None), (r"\boxed{F}", "12", None)],
+)
+def test_a_letter_stands_for_its_value_where_the_reference_is_a_value(score, content, reference, expected):
+    assert score("math", content, reference, LENGTHS) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("The answer is Rome.", 1),
+        (r"\boxed{\text{oslo}}", 0),
+        ("Rome", 1),
+        ("The answer is Rome or Oslo.", None),
+        ("The answer is (A) Rome.", None),
+        ("It has \\boxed{7} hills, but the answer is not listed.", None),
+    ],
+)
+def test_words_stand_for_their_option(score, content, expected):
+    assert score("choice", content, "B", "Which?\nA: Oslo\nB: Rome\nC: 7") == expected
+
+
+@pytest.mark.parametrize(
+    ("prompt", "is_listed"),
+    [
+        ("Say 'The answer is (A)'.\n\n(A) 3\n\n(B) 4\n\nThink first.", True),
+        ("Which? (A) 3 (B) 4", True),
+        (r"Which? $\textbf{(A) }3\qquad\textbf{(B)}\ 4", True),
+        ("\\begin{align*}\n\\text{A)}\\ & 3 &\n\\text{B)}\\ & 4 \\\\\n\\end{align*}", True),
+        ("An example:\nA. 1\nB. 2\nNow you:\nA. 3\nB. 4", False),
+        ("A. 3\nC. 4", False),
+        ("A. x = 3\nprint(x)\nB. x = 4\nprint(x)", False),
+        ("A. Smith has 3, and B. Jones has 4.", False),
+    ],
+)
+def test_options_count_only_where_the_last_question_lists_them_unmistakably(prompt, is_listed):
+    example = [{"role": "user", "content": "A. 7\nB. 8"}, {"role": "assistant", "content": "A"}]
+    assert options_in([*example, {"role": "user", "content": prompt}]) == ({"A": "3", "B": "4"} if is_listed else {})
+
+
+@pytest.mark.parametrize(
+    ("grade", "content", "reference", "expected"),
+    [
+        ("math", "One side is \\boxed{5}. We square it.\n\nTherefore, the area is 25.", "25", None),
+        ("math", "One side is \\boxed{5}. We square it.\n\nTherefore, the area is 25.", "5", None),
+        ("math", "One side is \\boxed{5}. We square it.\n\nTherefore, the area is 25.", "7", 0),
+        ("math", "One side is \\boxed{5}.\nThe answer is 25, because we square it.", "5", None),
+        ("math", "It is \\boxed{5}. So the side is 5 cm long.", "5", 1),
+        ("math", "So it takes \\boxed{5} days to build 3 walls.", "5", 1),
+        ("math", "It is \\boxed{5}. That is the length of all 4 sides.", "5", 1),
+        ("choice", "At first \\boxed{A} fits. It is a metal, though.\nThus, option C is correct.", "A", None),
+        ("choice", "It is \\boxed{A}. So option C is wrong.", "A", 1),
+    ],
+)
+def test_a_box_does_not_outweigh_a_later_conclusion(score, grade, content, reference, expected):
     assert score(grade, content, reference) == expected
 
 

@@ -41,6 +41,16 @@ def test_scores_are_published_and_drop_nothing(project, server, grade):
         assert "30.0%" in text
 
 
+@pytest.mark.parametrize("grade", ["choice", "math"])
+def test_a_reply_that_gives_the_value_of_an_option_is_scored_by_the_options_in_its_prompt(project, server, grade):
+    server.b.respond = answering(lambda *_: True)
+    options = [["1", "0", "2"], ["2", "3", "4"], ["3", "5", "6"], ["6", "6.0", "7"]]
+    rows = [{"question": f"Double {n}", "choices": choices, "answer": "B"} for n, choices in enumerate(options)]
+    project.prompts(rows).set(sources=[SUMS | {"grade": grade}])
+    cli("run", project.path)
+    assert {row["source_id"]: row["score"] for row in project.rows()} == {"1": 1, "2": 0, "3": None, "4": None}
+
+
 def test_a_filter_that_passes_few_trips_nothing_and_changes_without_a_server(project, server):
     server.b.respond = answering(lambda n, _: n % 10 < 3)
     project.prompts(sums(200)).set(sources=[SUMS | {"keep_replies": "correct"}]).run()

@@ -8,6 +8,7 @@ from importlib import metadata
 from tracemill.digest import digest
 from tracemill.errors import UsageError
 from tracemill.quality.grading import amounts, options, texts
+from tracemill.quality.grading.listed import options_in
 from tracemill.quality.grading.marks import before_a_further_question
 from tracemill.quality.grading.references import answers_of
 from tracemill.quality.runner import Job, Runner, TooCostly
@@ -39,10 +40,11 @@ def load_grader(source: Source, runner: Runner, stop: threading.Event) -> Functi
                 "tracemill with its extra: pip install '.[math]'."
             ) from None
         return Function(partial(_math_in_runner, runner), code, sees_the_row=False)
-    compare = _TEXT_GRADERS.get(grade) or partial(options.score, first=FIRST_OPTION[grade])
-    return Function(
-        lambda candidate, _: _against_reference(compare, candidate), digest(_REVISION, grade), sees_the_row=False
-    )
+    if grade in FIRST_OPTION:
+        call = partial(_with_options, partial(options.score, first=FIRST_OPTION[grade]))
+    else:
+        call = partial(_against_reference, _TEXT_GRADERS[grade])
+    return Function(lambda candidate, _: call(candidate), digest(_REVISION, grade), sees_the_row=False)
 
 
 def right_reply(grade: str, reference: str) -> str:
@@ -54,6 +56,10 @@ def right_reply(grade: str, reference: str) -> str:
     else:
         answers = answers_of(reference)
     return answers[0] if answers else ""
+
+
+def _with_options(compare: Callable[..., float | None], candidate: Candidate) -> float | None:
+    return _against_reference(partial(compare, listed=options_in(candidate.messages)), candidate)
 
 
 def _against_reference(compare: Callable[[str, str], float | None], candidate: Candidate) -> float | None:
@@ -70,7 +76,7 @@ def _load_math() -> Loaded:
     from tracemill.quality.grading import mathematics  # only here, since it needs the extra and takes seconds
 
     mathematics.score("x + x", "2x")  # the first call takes seconds too, which no reply's limit should bear
-    return Loaded(partial(_against_reference, mathematics.score))
+    return Loaded(partial(_with_options, mathematics.score))
 
 
 # math-verify's own limits go by the clock, so on a busy machine they would change scores.

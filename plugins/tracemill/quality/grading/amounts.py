@@ -9,6 +9,7 @@ from tracemill.quality.grading.marks import (
     Mark,
     boxes_in,
     closing_sentence,
+    conclusion_after,
     first_sentence,
     marks_in,
 )
@@ -50,12 +51,12 @@ def of_reply(reply: str, right: Written) -> list[Written]:
     firm = [mark for mark in marks if mark.kind != "statement"]
     if firm:
         later = [mark for mark in marks if mark.start >= firm[-1].end]
-        answers = [_marked(firm[-1], reply, right)]
+        answer = _marked(firm[-1], reply, right)
         if later:
-            restated = notation.read(first_sentence(later[-1].text))
-            if restated.values:
-                answers.append(restated)
-        return answers
+            restated = _marked(later[-1], reply, right)
+        else:
+            restated = _closing_value(conclusion_after(firm[-1], reply), right)
+        return [answer, restated] if restated.values else [answer]
     if marks:
         return [_marked(marks[-1], reply, right)]
     whole = notation.read(reply)
@@ -82,7 +83,7 @@ def _closing_value(sentence: str, right: Written) -> Written:
 
 
 def _has_variables(answer: Written) -> bool:
-    return bool(answer.values) and notation.has_variables(answer.values[0])
+    return bool(answer.values) and not answer.is_only_an_option and notation.has_variables(answer.values[0])
 
 
 def _of_solution(text: str) -> str:

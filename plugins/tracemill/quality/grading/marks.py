@@ -57,6 +57,7 @@ _COURTESY = re.compile(
     r"\W*+(?:I hope|Hope th|Let me know|Please let me know|Feel free|If you have any|Is there any|Do you |Would you )",
     re.I,
 )
+_CONCLUDING = re.compile(r"\W*+(?:(?:Therefore|Thus|Hence|So|In conclusion)\b|因此|所以|综上)")
 _QUESTION = re.compile(r"\n[#* ]{0,6}(?:Question|Q|Problem)[* ]{0,2}:")
 _PREAMBLE = 100  # characters, within which a reply may repeat its own question
 
@@ -126,6 +127,13 @@ def closing_line(reply: str) -> str:
 def closing_sentence(reply: str) -> str:
     sentences = [each for each in _SENTENCE_END.split(closing_line(reply)) if each and not _COURTESY.match(each)]
     return sentences[-1] if sentences else ""
+
+
+def conclusion_after(mark: Mark, reply: str) -> str:
+    """The reply's closing sentence, if that begins after the mark and with a word such as "Therefore"."""
+    sentence = closing_sentence(reply)
+    is_after = sentence == closing_sentence(reply[mark.end :])
+    return sentence if is_after and _CONCLUDING.match(sentence) else ""
 
 
 def _on_one_line(display: str) -> str:

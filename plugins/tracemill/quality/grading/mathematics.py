@@ -41,19 +41,21 @@ _TRUTHS = {"yes": True, "true": True, "no": False, "false": False}
 _UNIT_FACTORS = (60, 3600, 100, 10**3, 10**6, 10**9)  # between two units of one quantity
 
 
-def score(content: str, reference: str) -> float | None:
+def score(content: str, reference: str, listed: dict[str, str] | None = None) -> float | None:
+    """`listed` has the text of the prompt's options, by their letters."""
+    listed = listed or {}
     answers = amounts.of_reference(reference)
     if not answers:
         return None
-    is_right = _any([_is_answer_of(content, answer) for answer in answers])
+    is_right = _any([_is_answer_of(content, answer, listed) for answer in answers])
     if is_right is None:
         return None
     if is_right:
         return 1.0
-    if len(answers) > 1 and _is_answer_of(content, ", ".join(answers)):
+    if len(answers) > 1 and _is_answer_of(content, ", ".join(answers), listed):
         return None  # the list may be the parts of one answer
     other_meaning = _as_a_spreadsheet_means(reference)
-    if other_meaning and _is_answer_of(content, other_meaning):
+    if other_meaning and _is_answer_of(content, other_meaning, listed):
         return None
     return 0.0
 
@@ -68,15 +70,41 @@ def _as_a_spreadsheet_means(reference: str) -> str | None:
     return with_a_point if _THOUSANDS_POINT.fullmatch(with_a_point) else None
 
 
-def _is_answer_of(content: str, answer: str) -> bool | None:
+def _is_answer_of(content: str, answer: str, listed: dict[str, str]) -> bool | None:
     """Whether the reply gives this answer. A reply that states two has to be right in both, or wrong in both."""
     right = notation.read(answer)
     if amounts.is_placeholder(right):
         return None
     if not right.words and all(_parsed(value) is None for value in right.values):
         return None
-    results = {_same_answer(right, given) for given in amounts.of_reply(content, right)}
+    results: set[bool | None] = set()
+    for given in amounts.of_reply(content, right):
+        if listed and (right.is_only_an_option or given.is_only_an_option):
+            results.add(_same_option(right, given, listed))
+        else:
+            results.add(_same_answer(right, given))
     return results.pop() if len(results) == 1 else None
+
+
+def _same_option(right: Written, given: Written, listed: dict[str, str]) -> bool | None:
+    """For a letter, and a letter or a value."""
+    options = {letter: notation.read(text) for letter, text in listed.items()}
+    if given.option and given.option not in options:
+        return None
+    if given.is_only_an_option:
+        if any(option.text == given.text for letter, option in options.items() if letter != given.option):
+            return None  # the letter is another option's value too
+    elif given.option and given.values and not _same_answer(options[given.option], given):
+        return None  # the value after the letter is not that option's
+    right_letter = right.option or _letter_of(right, options)
+    given_letter = given.option or _letter_of(given, options)
+    return right_letter == given_letter if right_letter in options and given_letter else None
+
+
+def _letter_of(value: Written, options: dict[str, Written]) -> str:
+    """Empty unless the value is that of exactly one option."""
+    letters = [letter for letter, option in options.items() if _same_answer(option, value)]
+    return letters[0] if len(letters) == 1 else ""
 
 
 def _any(results: Iterable[bool | None]) -> bool | None:
@@ -97,7 +125,7 @@ def _same_answer(right: Written, given: Written) -> bool | None:
         return right.option == given.option if right.option and given.option else None
     if right.words or given.words:
         return _same_words(right, given)
-    if not given.values:
+    if not (right.values and given.values):
         return None
     if right.clock and given.clock:
         return _same_time(right.clock, given.clock)

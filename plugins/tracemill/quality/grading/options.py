@@ -2,9 +2,20 @@
 
 import re
 import unicodedata
+from fractions import Fraction
 from string import ascii_uppercase
 
-from tracemill.quality.grading.marks import DENIAL, Mark, closing_line, closing_sentence, marks_in
+from tracemill.quality.grading import amounts, notation
+from tracemill.quality.grading.marks import (
+    DENIAL,
+    Mark,
+    closing_line,
+    closing_sentence,
+    conclusion_after,
+    first_sentence,
+    marks_in,
+)
+from tracemill.quality.grading.notation import Written
 from tracemill.quality.grading.references import unwrapped_answers_of
 
 _LAST_USUAL = "J"  # a bare letter after it is more likely a variable or a unit than an option
@@ -52,14 +63,21 @@ _NAMED = re.compile(
     r"(?<![\w)])\(([A-Z])\)|\b(?i:option|choice|letter) ([A-Z])\b|(?:选项|选) ?([A-Z])(?![A-Za-z])|"
     r"\b(?:is|be|choose|pick|select):? ([A-Z])(?:[.)](?= |$)|$)"
 )
+_FRACTION = re.compile(r"(-?)\\frac\{(-?\d+)\}\{(\d+)\}")
+_RATIONAL = re.compile(r"-?\d+(?:\.\d+|/[1-9]\d*)?")
 
 
-def score(content: str, reference: str, first: int | None = None) -> float | None:
-    """`first` is the number of option A, where references are numbers. A reply has to name exactly one option."""
+def score(content: str, reference: str, first: int | None = None, listed: dict[str, str] | None = None) -> float | None:
+    """A reply has to name exactly one option, by its letter or by its text.
+
+    `first` is the number of option A, where references are numbers. `listed` has each option's text, by its letter.
+    """
     right = right_letters(reference, first)
     if not right:
         return None
     named = _named_by(content, last=max(_LAST_USUAL, *right))
+    if listed and (by_text := _named_by_text(content, listed)):
+        named = named & by_text if named else by_text
     if len(named) != 1:
         return None
     return 1.0 if named.pop() in right else 0.0
@@ -89,10 +107,42 @@ def _named_by(reply: str, last: str) -> set[str]:
         if _NO_OPTION.search(_plain(mark.text)):
             return set()
         if named := _opening(_plain(mark.text), last):
+            if mark.kind == "box":
+                named |= _unmarked(conclusion_after(mark, reply), last)
             return named | _listed_with(mark, reply, marks, last) | _not_taken_back(mark, reply, marks, last)
     if marks and marks[-1].kind == "field":
         return _unmarked(marks[-1].text, last)
     return _unmarked(reply, last)
+
+
+def _named_by_text(reply: str, listed: dict[str, str]) -> set[str]:
+    """The options whose text is the reply's marked answer, or else the whole reply."""
+    marks = marks_in(reply)
+    answers = amounts.of_reply(reply, Written()) if marks else [notation.read(reply)]
+    if marks and marks[-1].kind != "box":
+        is_in_words = not answers[0].values or _NO_OPTION.search(_plain(marks[-1].text))
+        if is_in_words:
+            answers = [notation.read(first_sentence(marks[-1].text))]
+    options = {letter: notation.read(text) for letter, text in listed.items()}
+    return {letter for letter, option in options.items() if all(_is_text_of(option, each) for each in answers)}
+
+
+def _is_text_of(option: Written, answer: Written) -> bool:
+    """One of the two may leave the unit out, unless that is per cent: 0.5 may mean 50% as well as 0.5%."""
+    if option.is_only_an_option or answer.is_only_an_option:
+        return option.text == answer.text
+    if option.values and answer.values:
+        units = {option.unit, answer.unit}
+        units_agree = len(units) == 1 or ("" in units and "%" not in units)
+        return units_agree and _value(option) == _value(answer)
+    return bool(answer.text) and option.text.casefold() == answer.text.casefold()
+
+
+def _value(answer: Written) -> Fraction | str:
+    """A number however it is written, or else a formula without its spaces."""
+    text = answer.values[0].replace(" ", "")
+    number = _FRACTION.sub(r"\1\2/\3", text) if _FRACTION.fullmatch(text) else text
+    return Fraction(number) if _RATIONAL.fullmatch(number) else text
 
 
 def _not_taken_back(mark: Mark, reply: str, marks: list[Mark], last: str) -> set[str]:
