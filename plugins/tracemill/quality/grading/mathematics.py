@@ -5,7 +5,7 @@ Its comparisons give True, False, or None where it can't be told. Then the reply
 
 import re
 from collections.abc import Iterable
-from decimal import Decimal
+from decimal import Context, Decimal
 from functools import lru_cache
 from itertools import product
 from math import gcd
@@ -146,9 +146,10 @@ def _same_answer(right: Written, given: Written) -> bool | None:
         return None
     if right.doubtful and given.doubtful:  # 3 million is not 3 thousand
         return False
-    if _same_values(right.doubtful or right.values, given.doubtful or given.values):  # but it may be 3
-        return None
-    return False
+    if not (right.doubtful or given.doubtful):
+        return False
+    may_be_same = _same_values(right.doubtful or right.values, given.doubtful or given.values)  # but it may be 3
+    return False if may_be_same is False else None
 
 
 def _differ_by_a_unit(right: Written, given: Written) -> bool:
@@ -302,8 +303,10 @@ def _is_rounded(decimal: Decimal | None, value: Any, *, is_exact: bool) -> bool 
         return False
     _, digits, exponent = decimal.as_tuple()
     written = sympy.Rational(str(decimal))
-    if len(digits) > _FLOAT_DIGITS and _close(written, value, _FLOAT_DIGITS - 1):
-        return True
+    if len(digits) > _FLOAT_DIGITS:
+        if _close(written, value, _FLOAT_DIGITS - 1):
+            return True
+        return _is_rounded(decimal.normalize(Context(prec=_FLOAT_DIGITS)), value, is_exact=is_exact)
     last_place = sympy.Integer(10) ** exponent
     off = abs(value) - abs(written)
     is_cut_short = is_exact and not value.is_integer and 0 < off < last_place

@@ -75,6 +75,8 @@ _REWRITES = [
         (r"^\\text\{[a-zA-Z ]+(?:\} ?=|(?:[=:]| is) ?\})|(?i:^(?:the )?solution(?: is:?|:)) ?", ""),
         # A leading "about" or "="
         (r"(?i)^ ?(?:approximately|about|approx\.|roughly|exactly|\\approx|=) ?", ""),
+        # A currency's code, which is no product of variables
+        (r"^(-?)(?:USD?|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|HKD|SGD|KRW|BRL|MXN|ZAR|SEK|Rs\.?) ?(?=-?\d)", r"\1"),
         (r"\\[dtc]frac", r"\\frac"),
         # {,} between thousands, or else as a decimal comma
         (r"(?<=\d)\{,\}(?=\d{3}(?!\d))", ","),
