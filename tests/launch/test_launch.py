@@ -143,7 +143,7 @@ def test_wrong_flags_are_refused_before_anything_starts(project, args, message):
 
 def test_the_short_names_of_the_parallel_sizes_are_accepted(project, gpus):
     start = how_it_starts(project, args={"tp": 2, "dp": 1, "pp": 1, "ep": 2})
-    assert "--tp-size 2 --dp-size 1 --pp-size 1 --ep 2" in " ".join(start["argv"])
+    assert "--tp-size 2 --dp-size 1 --pp-size 1 --ep-size 2" in " ".join(start["argv"])
     assert state().command.gpus == ["GPU-a", "GPU-b"]
 
 
@@ -195,8 +195,8 @@ def test_a_cpu_server_starts_as_the_log_says(large_on_a_cpu, caplog):
     assert start["OMP_NUM_THREADS"] == "6"
 
 
-def test_a_taken_port_fails_before_anything_slow_and_names_its_holder_which_lives_on(project, caplog):
-    caplog.set_level("INFO", "tracemill")
+def test_a_taken_port_fails_before_the_download_and_names_its_holder_which_lives_on(project, monkeypatch):
+    monkeypatch.setattr("tracemill.launch.launcher.Launcher._prepare", lambda *_: pytest.fail("it went on"))
     port = free_port()
     code = f"import socket, sys; s = socket.create_server(('127.0.0.1', {port})); sys.stdin.read()"
     with subprocess.Popen([sys.executable, "-c", code, "--api-key", "hush"], stdin=subprocess.PIPE) as holder:
@@ -204,7 +204,6 @@ def test_a_taken_port_fails_before_anything_slow_and_names_its_holder_which_live
         named = rf"Port {port} .* pid {holder.pid} \(.*create_server.* --api-key \*\*\*\)"
         with pytest.raises(FatalError, match=named):
             start_server(project.launch(port=port).planned())
-        assert "Checking the launch flags" not in caplog.text
         assert not project.starts() and holder.poll() is None
 
 
@@ -416,8 +415,8 @@ def test_the_cpu_runtime_on_an_unsupported_platform(project, monkeypatch):
 
 
 def test_a_gpu_host_gets_no_shims(project, gpus, monkeypatch):
-    project.set(server={"launch": {"python": None, "env": None}})
     with_gpu = project.head()
+    project.set(server={"launch": {"python": None, "env": None}})
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("PATH", "")
     without, shims = project.head(), cpu.ENVIRONMENT.items() - os.environ.items()

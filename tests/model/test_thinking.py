@@ -104,13 +104,12 @@ def test_a_reply_may_quote_the_markers_that_its_prompt_mentions(project_for):
     assert len(project.rows()) == 5
 
 
-def test_reasoning_false_turns_a_default_of_thinking_off(project_for):
+def test_reasoning_false_turns_a_default_of_thinking_off(project_for, serve):
     project, server = project_for("smollm3", thinks=False)
     project.set(model={"reasoning": False}).run()
     assert "/no_think" in server.requests[0]["text"] and len(project.rows()) == 5
-    server.b.thinks = True
     with pytest.raises(FatalError, match="though thinking is to be off"):
-        project.prompts(["Another"]).run()
+        project.attach(serve("smollm3", thinks=True)).prompts(["Another"]).run()
 
 
 @pytest.mark.parametrize("name", ["deepseek-r1", "deepseek-r1-0528", "qwen3-thinking-2507", "gpt-oss", "olmo-3-think"])

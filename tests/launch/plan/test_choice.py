@@ -105,7 +105,7 @@ def test_a_data_set_from_before_the_cookbook_keeps_its_kernels_and_its_keys(cook
     project = sized(1, cookbook=False)
     project.run()
     assert "--moe-runner-backend" not in project.starts()[0]["argv"]
-    assert project.launch(cookbook=None).head().command
+    assert project.set(server={"launch": {"cookbook": None}}).head().command
     project.storage.delete(project.storage.list("work/makers"))  # which the last release didn't write
     assert not project.head().command
     assert project.launch(cookbook=True).head().command
