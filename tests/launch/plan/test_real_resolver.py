@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import subprocess
-from collections import Counter
 from dataclasses import replace
 
 import msgspec
@@ -70,6 +69,9 @@ DEEPSEEK = {
     "o_lora_rank": 1024,
     "qk_rope_head_dim": 64,
     "sliding_window": 128,
+    "index_head_dim": 128,
+    "index_n_heads": 64,
+    "index_topk": 512,
     "n_routed_experts": 256,
     "vocab_size": 129280,
     "max_position_embeddings": 1048576,
@@ -211,7 +213,6 @@ def test_every_shipped_command_is_planned_with_its_flags_and_with_ports_of_its_o
     options, answers = parsed["options"], iter(parsed["answers"])
     assert all(word in options for line in lines[1::3] for word in line if word.startswith("--"))
 
-    withheld = Counter()
     ours = {
         "model_path",
         "served_model_name",
@@ -232,5 +233,3 @@ def test_every_shipped_command_is_planned_with_its_flags_and_with_ports_of_its_o
         assert reserved[0].isdisjoint(reserved[1])
         unasked = "speculative|dtype|quantization$|override_args|fp32_lm_head|trust_remote|_port$|^host$"
         assert not [name for name in first["values"] if re.search(unasked, name)]
-        withheld.update(list(command.withheld) if command.shipped.verified else [])
-    print(withheld)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tracemill.dataset.makers import traits_of
 from tracemill.dataset.sessions import ServerInfo
 from tracemill.launch.plan.answers import Resolution, ShippedCommand
-from tracemill.launch.plan.cookbook import CHANGES_OUTPUT, adapted, effect_of, ranked
+from tracemill.launch.plan.cookbook import adapted, ranked
 from tracemill.launch.plan.fit import Demand, assess
 from tracemill.launch.plan.memory import for_a_larger_pool, is_roomy, memory_of, tp_sizes
 from tracemill.launch.plan.parallel import is_sized, layout
@@ -110,6 +110,6 @@ def _other_numbers(tried: PlannedProcess, plain: PlannedProcess) -> str | None:
         return f"With it, SGLang's resolver breaks down ({tried.resolution.unresolved})."
     for name, usual in plain.resolution.in_force.items():
         value = tried.resolution.in_force.get(name, usual)
-        if value != usual and effect_of(name) == CHANGES_OUTPUT:
+        if value != usual and name.endswith(("dtype", "precision")):
             return f"With it, SGLang would set {name} to {value}, which changes the output."
     return None

@@ -80,7 +80,7 @@ def adapted(command: ShippedCommand, *, tp_size: int | None, context: int | None
     def allowed(values: dict[str, Any]) -> dict[str, Any]:
         kept = {}
         for name, value in values.items():
-            if effect := effect_of(name):
+            if effect := _effect_of(name):
                 withheld.setdefault(effect, {})[name] = value
             elif name.lower() not in _OURS:
                 kept[name] = value
@@ -89,7 +89,7 @@ def adapted(command: ShippedCommand, *, tp_size: int | None, context: int | None
     return Adapted(command, allowed(flags), allowed(command.env), withheld)
 
 
-def effect_of(name: str) -> str | None:
+def _effect_of(name: str) -> str | None:
     """What a flag or a variable would do that nobody should get unasked."""
     return next((effect for effect, pattern in _WITHHELD.items() if re.search(pattern, name.lower())), None)
 

@@ -1,5 +1,6 @@
 """A parser and a resolver of SGLang's shape. tests/launch/plan/test_real_resolver.py has the real ones."""
 
+import random
 from types import SimpleNamespace
 
 DP_ATTENTION_HANDSHAKE_PORT_DELTA = 13
@@ -32,6 +33,7 @@ class ServerArgs(SimpleNamespace):
         defaults = {
             "mem_fraction_static": 0.8,
             "kv_cache_dtype": "fp8_e4m3" if given.attention_backend == "for_fp8" else "auto",
+            "random_seed": random.randrange(2**30),
             "disaggregation_mode": "null",
             "disaggregation_transfer_backend": "fake",
         }
