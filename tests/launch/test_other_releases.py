@@ -47,7 +47,7 @@ def test_its_server_does_not_hinder_a_recipe_that_attaches(project, supervisor):
 def test_its_slurm_job_is_named_and_not_cancelled(tmp_path, model, monkeypatch):
     programs = tmp_path / "bin"
     programs.mkdir()
-    scripts = {"squeue": "echo '7|PENDING|Priority||main|1'", "sbatch": "echo 7", "scancel": f"touch {tmp_path}/cancelled"}
+    scripts = {"squeue": "echo '7|PENDING|None||a|1'", "sbatch": "echo 7", "scancel": f"touch {tmp_path}/cancelled"}
     for name, script in scripts.items():
         (programs / name).write_text(f"#!/bin/sh\n{script}\n")
         (programs / name).chmod(0o755)

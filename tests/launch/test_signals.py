@@ -42,7 +42,7 @@ def stuck(tmp_path, model, own_home, monkeypatch):
                 index.settimeout(120)
                 return project, env, lambda: exits.enter_context(index.accept()[0])
             exits.enter_context(FileLock(own_home / "runtimes/.lock"))
-            return project, env, lambda: "It computes in" in output.read_text()
+            return project, env, lambda: "Waiting for another process" in output.read_text()
         if stage == "flag check":
             python = tmp_path / "python"
             python.write_text(f"#!/bin/sh\nsleep 600 &\ntouch {tmp_path}/asked\nwait\n")

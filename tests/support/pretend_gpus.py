@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import sglang.srt.server_args  # noqa: F401  Modules that import kernels have to find no GPU.
+import torch
 from sglang.srt.runtime_context import override_platform
 from sglang.srt.utils import device
 
@@ -36,6 +37,7 @@ def pretend(count, name, mib):
         for module in [module for name, module in sys.modules.items() if name.startswith("sglang.")]:
             if vars(module).get(function) is real:
                 setattr(module, function, lambda *_, value=value, **__: value)
+    torch.cuda.get_device_capability = lambda *_: (major, minor)
     override_platform(is_cuda=True, has_flashinfer=True).install()
 
 

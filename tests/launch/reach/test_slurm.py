@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.project import TRACEMILL, cli, not_in_ci, questions, wait_for
 from tracemill.errors import TracemillError, UsageError
+from tracemill.launch.agent.slurm import _is_hopeless
 from tracemill.launch.host_refs import remembered
 from tracemill.steps.run import current_run
 from tracemill.web import render_report
@@ -130,6 +131,8 @@ def test_a_job_waits_out_maintenance(remote, slurm, caplog, monkeypatch):
 
 
 def test_a_limit_of_only_one_of_a_jobs_partitions_is_waited_out(remote, slurm, caplog, monkeypatch):
+    """Slurm gives the reason of either partition, so the real job may never show the limit."""
+    assert _is_hopeless("PartitionTimeLimit", "gpu", "2") and not _is_hopeless("PartitionTimeLimit", "gpu,hidden", "2")
     caplog.set_level("INFO")
     monkeypatch.setattr("tracemill.launch.waiting._REPORT_SECONDS", 0)
     stranger = slurm("sbatch", "--parsable", "-N2", "--exclusive", "-o/dev/null", "--wrap=sleep 600").strip()
@@ -137,7 +140,7 @@ def test_a_limit_of_only_one_of_a_jobs_partitions_is_waited_out(remote, slurm, c
     with ThreadPoolExecutor() as pool:
         running = pool.submit(project.run)
         try:
-            wait_for(lambda: running.done() or "because of PartitionNodeLimit" in caplog.text, 90)
+            wait_for(lambda: running.done() or "because of" in caplog.text, 90)
         finally:
             slurm("scancel", stranger)
         running.result()

@@ -68,6 +68,7 @@ def install(stop: threading.Event | None = None, disaggregated: bool = False) ->
     require_supported()
     stop = stop or threading.Event()
     folder = python().parents[1]
+    said = (folder / "installed").exists()
     while not stop.is_set():
         with suppress(BlockingIOError), locked(home.folder("runtimes") / ".lock", wait=False):
             _install(folder, stop)
@@ -76,7 +77,10 @@ def install(stop: threading.Event | None = None, disaggregated: bool = False) ->
                 _require_transfer_engine(stop)
                 (folder / "disaggregates").touch()
             return
-        stop.wait(0.2)  # another process is installing
+        if not said:
+            log.info("Waiting for another process that is installing SGLang for the CPU")
+            said = True
+        stop.wait(0.2)
     raise Stopped
 
 
