@@ -13,7 +13,7 @@ from tracemill.quality.grading.marks import (
     first_sentence,
     marks_in,
 )
-from tracemill.quality.grading.references import answers_of
+from tracemill.quality.grading.references import answers_of, quoted_items
 
 _QUOTES = (('"', '"'), ("'", "'"), ("“", "”"), ("‘", "’"), ("「", "」"))
 _MARKUP = (("**", "**"), ("*", "*"), ("`", "`"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]"))
@@ -26,12 +26,28 @@ _TRUTHS = ({"yes", "true"}, {"no", "false"})
 
 
 def exact(content: str, reference: str) -> float | None:
+    return _unless_an_item(_exact, content, reference)
+
+
+def verbatim(content: str, reference: str) -> float | None:
+    return _unless_an_item(_verbatim, content, reference)
+
+
+def _unless_an_item(grade: Callable[[str, str], float | None], content: str, reference: str) -> float | None:
+    """A list of strings that was saved as text may be one answer, or may name several right ones."""
+    score = grade(content, reference)
+    if score == 0 and any(grade(content, item) for item in quoted_items(reference) if item.strip()):
+        return None
+    return score
+
+
+def _exact(content: str, reference: str) -> float | None:
     answers = [_after_the_working(answer) for answer in answers_of(reference)]
     right = {_folded(layer) for answer in (reference, *answers) for layer in _layers(answer)}
     return _score(content, right, lambda text: {_folded(text), _folded(_OPTION_LABEL.sub("", text))})
 
 
-def verbatim(content: str, reference: str) -> float | None:
+def _verbatim(content: str, reference: str) -> float | None:
     answers = answers_of(reference)
     right = {reference.strip(), *answers, *(_inside(answer, _QUOTES) for answer in answers)}
     return _score(content, right, lambda text: {text})
