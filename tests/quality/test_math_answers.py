@@ -294,3 +294,11 @@ def test_any_text_is_read_as_words_or_as_values_or_not_at_all(text):
 @pytest.mark.parametrize(("answer", "reference"), [("-3", "(3)"), ("1234", "1.234"), ("1.234", "1,234")])
 def test_a_reference_that_a_spreadsheet_may_mean_otherwise_never_fails_that_reading(answer, reference):
     assert boxed(answer, reference) != 0 and boxed("77", reference) == 0
+
+
+@pytest.mark.parametrize(
+    ("answer", "reference", "expected"),
+    [(r"0.37\%", "37", None), ("80.6", "0.806", None), ("0.806", "80.6", None), ("80.7", "0.806", 0), ("500", "5", 0)],
+)
+def test_a_rate_on_another_scale_gets_no_score(answer, reference, expected):
+    assert score(rf"\boxed{{{answer}}}", reference) == expected
