@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import TypeVar
 
@@ -31,13 +31,15 @@ T = TypeVar("T")
 _ON_THE_CPU = "To run on the CPU instead, set server.launch.device: cpu."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Asker:
     topology: Topology
     host: Host
     survey: Survey
     small_files: Callable[[PlannedProcess], dict[str, str]]  # brings them there, and returns the flags that name them
     stop: threading.Event
+    _ready: list[Interpreter] = field(default_factory=list, init=False)
+    _paths: dict[str, str] = field(default_factory=dict, init=False)
 
     def site(self, installs: bool) -> Site:
         """The host as its SGLang sees it. Without `installs`, our CPU runtime is neither installed nor asked."""
@@ -106,8 +108,10 @@ class Asker:
     def _resolve(self, process: PlannedProcess) -> Resolution:
         if process.role == "router":
             return self._ask(Resolution, process.interpreter, "router", to_argv(process.flags))
-        self._make_ready(process.interpreter)  # the download runs in it
-        return self._ask(Resolution, process.interpreter, "resolve", to_argv(self.small_files(process) | process.flags))
+        if not self._paths:  # once for all tries, since a folder's weights are sampled
+            self._make_ready(process.interpreter)  # the download runs in it
+            self._paths = self.small_files(process)
+        return self._ask(Resolution, process.interpreter, "resolve", to_argv(self._paths | process.flags))
 
     def _parse(self, process: PlannedProcess) -> Resolution | None:
         if process.role == "router":
@@ -128,4 +132,6 @@ class Asker:
         return msgspec.convert(self.host.call(resolver.ask, interpreter, question, arguments, key, self.stop), answer)
 
     def _make_ready(self, interpreter: Interpreter) -> None:
-        self.host.call(environment.make_ready, interpreter, self.topology.launch.prefill is not None, self.stop)
+        if interpreter not in self._ready:
+            self.host.call(environment.make_ready, interpreter, self.topology.launch.prefill is not None, self.stop)
+            self._ready.append(interpreter)
