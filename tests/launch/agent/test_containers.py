@@ -285,7 +285,9 @@ def test_a_run_records_its_image_and_its_stop_removes_what_the_engine_has_left(h
     assert project.manifest.servers[0].image == f"{NAME}@sha256:{'2' * 64}"
     assert host.containers() == ["tracemill-0123abcd-1-1"] and not contained(own_home)
     assert control.default_key() not in (host.folder / "calls").read_text()
-    assert not psutil.pid_exists(project.starts()[0]["pid"])
+    pid = project.starts()[0]["pid"]
+    assert not processes.Process.of(pid).alive()
+    wait_for(lambda: not psutil.pid_exists(pid))  # init may take a second to reap an orphan that has ended
 
 
 @pytest.mark.slow
