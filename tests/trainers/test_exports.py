@@ -39,12 +39,14 @@ def test_exports_hold_the_shards_ids_and_masks_by_split(project):
         return [row for part in sorted(exports(project).glob(pattern)) for row in lines(part)]
 
     for split in ("train", "validation"):
-        rows = [{key: row[key] for key in ("id", "input_ids", "loss_mask")} for row in project.rows(f"data/{split}")]
+        fields = ("id", "source", "input_ids", "loss_mask")
+        rows = [{key: row[key] for key in fields} for row in project.rows(f"data/{split}")]
         assert joined(f"specforge/{split}*.jsonl") == joined(f"speculators/{split}/rows*.jsonl") == rows
         for row, labelled in zip(project.rows(f"data/{split}"), joined(f"sft/{split}*.jsonl"), strict=True):
             ids, given = row["input_ids"], row["prompt_tokens"]
             labels = [-100] * given + ids[given:]
-            assert labelled == {"id": row["id"], "input_ids": ids, "labels": labels, "attention_mask": [1] * len(ids)}
+            tokens = {"input_ids": ids, "labels": labels, "attention_mask": [1] * len(ids)}
+            assert labelled == {"id": row["id"], "source": "set", **tokens}
 
 
 def test_the_messages_export_marks_which_turns_are_the_models(project):
@@ -52,6 +54,7 @@ def test_the_messages_export_marks_which_turns_are_the_models(project):
     project.prompts([{"messages": [{"role": role, "content": text} for role, text in said]}])
     project.set(sources=[{"path": "set.jsonl", "turns": "last"}], output={"exports": ["messages"]}).run()
     (row,), (exported,) = project.rows(), lines(exports(project) / "messages/train.jsonl")
+    assert (exported["id"], exported["source"]) == (row["id"], "set")
     assert exported["messages"][1:] == [
         {"role": "assistant", "content": "The source's", "weight": 0},
         {"role": "user", "content": "Two"},
@@ -172,3 +175,29 @@ def test_the_drafters_type_sets_the_trainers_and_the_servers_command(project, se
     said = cli("pull", project.recipe.uri, tmp_path / "in", "--export", "speculators", "--drafter", drafter)
     assert f"vllm serve {model} " in said and f'"eagle_aux_hidden_state_layer_ids": {layers}' in said
     assert f"--speculator-type {drafter} " in said and ("--d2t-path" in said) == (drafter != "mtp")
+
+
+@pytest.mark.parametrize(
+    ("options", "checkpoint"),
+    [
+        (["speculators"], "output/checkpoints/checkpoint_best"),
+        (["speculators", "--drafter", "dspark"], "output/checkpoints/checkpoint_best"),
+        (["specforge"], "output/drafter"),
+    ],
+)
+def test_pull_ends_with_the_command_that_evaluates_the_drafter(project, tmp_path, options, checkpoint):
+    project.run()
+    said = cli("pull", project.recipe.uri, tmp_path / "in", "--export", *options)
+    assert said.splitlines()[-1] == f"tracemill evaluate RECIPE --drafter {checkpoint}"
+    assert ("specforge export --to sglang" in said) == (options == ["specforge"])
+
+
+@pytest.mark.parametrize(
+    ("name", "drafter", "reason"),
+    [("qwen3", "dflash", "can't load speculators' dflash"), ("deepseek-v4", "eagle3", "the family deepseek-v4")],
+)
+def test_pull_says_when_sglang_could_not_serve_the_drafter(project_for, tmp_path, name, drafter, reason):
+    project, _ = project_for(name)
+    project.run()
+    said = cli("pull", project.recipe.uri, tmp_path / "in", "--export", "speculators", "--drafter", drafter)
+    assert reason in said.splitlines()[-1] and "tracemill evaluate RECIPE" not in said

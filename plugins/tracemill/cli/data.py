@@ -39,6 +39,12 @@ def pull(
         say(f"\nStart the server that makes the hidden states, on GPUs of its own:\n\n{shlex.join(pulled.server)}")
     if pulled.script:
         say(f"\nTo train on them:\n\n{pulled.script}")
+    if pulled.export:
+        say(f"\nThen export the drafter, with your model.draft_model_config:\n\n{pulled.export}")
+    if pulled.why_not_served:
+        say(f"\n{pulled.why_not_served} So tracemill can't evaluate this drafter, or generate with it.", "yellow")
+    elif pulled.checkpoint:
+        say(f"\nTo measure the drafter in SGLang:\n\ntracemill evaluate RECIPE --drafter {pulled.checkpoint}")
 
 
 def forget(

@@ -9,6 +9,16 @@ from tracemill.model import families
 Command = list[str]
 
 DRAFTERS = ("eagle3", "peagle", "dflash", "dflash2", "dspark", "xpress", "mtp")  # that speculators trains
+_SERVED = ("eagle3", "dspark")  # of those, the ones that SGLang 1.0.1 loads
+# The families whose code in SGLang 1.0.1 gives no hidden states to these types of drafter.
+_NOT_SERVED_WITH = {
+    "deepseek-v4": ("eagle3",),
+    "deepseek-v4.1": ("eagle3",),
+    "glm-4.5": ("dspark",),
+    "minimax-m2": ("dspark",),
+    "nemotron-3": ("eagle3",),
+    "smollm3": _SERVED,
+}
 HIDDEN_STATE_PORT = 8000  # where speculators looks for its server
 # speculators takes its last rows for validation, and shuffles all that it prepares together. So we join the splits.
 _JOIN = (
@@ -34,6 +44,31 @@ class Training:
     longest_row: int
     draft_vocab_size: int
     drafter: str
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a trainer's commands leave in the folder where they run."""
+
+    checkpoint: str
+    export: str = ""  # the command that makes that checkpoint from the trainer's own state
+
+
+SPECULATORS_OUTCOME = Outcome("output/checkpoints/checkpoint_best")
+# The user's own config names the drafter's config, and may name another folder than output.
+SPECFORGE_OUTCOME = Outcome(
+    "output/drafter",
+    "specforge export --to sglang --checkpoint output --draft-config DRAFT_CONFIG --output-dir output/drafter",
+)
+
+
+def why_not_served(training: Training) -> str:
+    """Empty if SGLang can serve the drafter that the commands train."""
+    if training.drafter not in _SERVED:
+        return f"SGLang 1.0.1 can't load speculators' {training.drafter} drafters. It loads {' and '.join(_SERVED)}."
+    if training.drafter in _NOT_SERVED_WITH.get(training.family, ()):
+        return f"SGLang 1.0.1 can't serve a model of the family {training.family} with {training.drafter} drafters."
+    return ""
 
 
 def specforge(training: Training) -> list[Command]:
@@ -63,7 +98,9 @@ def speculators(training: Training) -> list[Command]:
 
     train = ["speculators", "train", "--speculator-type", training.drafter, "--verifier-name-or-path", training.model]
     train += ["--data-path", prepared, "--total-seq-len", length, *_trust(training)]
-    if training.drafter != "mtp":  # which predicts the whole vocabulary
+    if training.drafter == "eagle3":
+        train.append("--no-norm-before-residual")  # SGLang lacks that option
+    if training.drafter not in ("mtp", "dspark"):  # mtp predicts the whole vocabulary, and SGLang wants dspark to
         size = training.draft_vocab_size
         train += ["--draft-vocab-size", str(size)]
         train += ["--d2t-path", f"{folder}/d2t-{size}.npy", "--t2d-path", f"{folder}/t2d-{size}.npy"]

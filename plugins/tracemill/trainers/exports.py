@@ -12,14 +12,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tracemill.trainers import commands as trainers
-from tracemill.trainers.commands import Command, Training
+from tracemill.trainers.commands import Command, Outcome, Training
 from tracemill.trainers.torch_file import save_tensors
 from tracemill.trainers.vocabulary import DraftVocabulary
 
 Rows = Callable[[pa.RecordBatch], Iterator[dict[str, Any]]]
 
 
-REVISION = 1  # raise it when an export's rows change, so that none is taken over from an earlier version
+REVISION = 2  # raise it when an export's rows change, so that none is taken over from an earlier version
 _IGNORED = -100  # a label that transformers computes no loss for
 
 
@@ -30,6 +30,7 @@ class Export:
     vocabulary: Callable[[DraftVocabulary, Path], None] | None = None  # writes it into a folder
     stem: str = "{split}"
     server: Callable[[Training], Command] = lambda _: []  # that has to be up while the commands run
+    outcome: Outcome | None = None
 
     def path(self, split: str, part: int | None = None) -> str:
         stem = self.stem.format(split=split)
@@ -40,7 +41,9 @@ class Export:
         encoder = msgspec.json.Encoder()
         with path.open("ab") as file:
             for batch in table.to_batches(100):
-                file.write(encoder.encode_lines(self.rows(batch)))
+                labels = batch.select(["id", "source"]).to_pylist()
+                rows = (label | row for label, row in zip(labels, self.rows(batch), strict=True))
+                file.write(encoder.encode_lines(rows))
 
     def close(self, folder: Path, vocabulary: DraftVocabulary) -> None:
         if self.vocabulary:
@@ -50,31 +53,31 @@ class Export:
         return "\n".join(map(shlex.join, self.commands(training)))
 
 
-def _tokens(batch: pa.RecordBatch) -> Iterator[tuple[str, NDArray[np.int32], NDArray[np.int8]]]:
-    for id_, ids, mask in zip(batch["id"].to_pylist(), batch["input_ids"], batch["loss_mask"], strict=True):
-        yield id_, ids.values.to_numpy(), mask.values.to_numpy()
+def _tokens(batch: pa.RecordBatch) -> Iterator[tuple[NDArray[np.int32], NDArray[np.int8]]]:
+    for ids, mask in zip(batch["input_ids"], batch["loss_mask"], strict=True):
+        yield ids.values.to_numpy(), mask.values.to_numpy()
 
 
 def _token_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
-    return ({"id": id_, "input_ids": ids.tolist(), "loss_mask": mask.tolist()} for id_, ids, mask in _tokens(batch))
+    return ({"input_ids": ids.tolist(), "loss_mask": mask.tolist()} for ids, mask in _tokens(batch))
 
 
 def _labelled_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
-    for id_, ids, mask in _tokens(batch):
+    for ids, mask in _tokens(batch):
         labels = np.where(mask, ids, _IGNORED).tolist()
-        yield {"id": id_, "input_ids": ids.tolist(), "labels": labels, "attention_mask": [1] * len(ids)}
+        yield {"input_ids": ids.tolist(), "labels": labels, "attention_mask": [1] * len(ids)}
 
 
 def _message_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
     """An assistant turn has weight 1 if this row supervises it, and 0 if it is only context."""
-    for row, mask in zip(batch.select(["id", "messages", "tools"]).to_pylist(), batch["loss_mask"], strict=True):
+    for row, mask in zip(batch.select(["messages", "tools"]).to_pylist(), batch["loss_mask"], strict=True):
         messages = [{key: value for key, value in message.items() if value is not None} for message in row["messages"]]
         # Each supervised turn is one run of ones in the mask, and they are the last turns.
         supervised = int((np.diff(mask.values.to_numpy()) == 1).sum())
         for back, reply in enumerate(message for message in reversed(messages) if message["role"] == "assistant"):
             reply["weight"] = int(back < supervised)
         tools = {"tools": msgspec.json.decode(row["tools"])} if row["tools"] else {}
-        yield {"id": row["id"], "messages": messages, **tools}
+        yield {"messages": messages, **tools}
 
 
 def _specforge_vocabulary(vocabulary: DraftVocabulary, folder: Path) -> None:
@@ -87,13 +90,16 @@ def _speculators_vocabulary(vocabulary: DraftVocabulary, folder: Path) -> None:
 
 
 EXPORTS = {
-    "specforge": Export(_token_rows, commands=trainers.specforge, vocabulary=_specforge_vocabulary),
+    "specforge": Export(
+        _token_rows, commands=trainers.specforge, vocabulary=_specforge_vocabulary, outcome=trainers.SPECFORGE_OUTCOME
+    ),
     "speculators": Export(
         _token_rows,
         commands=trainers.speculators,
         vocabulary=_speculators_vocabulary,
         stem="{split}/rows",  # speculators loads every JSON file below the folder that it is given
         server=trainers.hidden_state_server,
+        outcome=trainers.SPECULATORS_OUTCOME,
     ),
     "sft": Export(_labelled_rows),
     "messages": Export(_message_rows),

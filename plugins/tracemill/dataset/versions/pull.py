@@ -20,7 +20,7 @@ from tracemill.dataset.versions.reader import Version, open_version, read_versio
 from tracemill.errors import FatalError, UsageError, suggestion
 from tracemill.recipe.connections import Connections
 from tracemill.storage import documents, open_storage
-from tracemill.trainers.commands import DRAFTERS
+from tracemill.trainers.commands import DRAFTERS, why_not_served
 from tracemill.trainers.exports import EXPORTS
 
 log = logging.getLogger(__name__)
@@ -36,6 +36,9 @@ class Pulled:
     removed: Sequence[str] = ()  # the ids of the earlier version's rows that are gone, or that these replace
     server: Sequence[str] = ()  # the command of a server that has to be up while the script runs
     server_gpus: int = 0  # how many that server takes
+    checkpoint: str = ""  # where the drafter ends up, below the folder in which the script runs
+    export: str = ""  # the command that puts it there afterwards, if the script doesn't
+    why_not_served: str = ""  # empty if SGLang can serve that drafter
 
 
 def pull(
@@ -75,7 +78,12 @@ def pull(
     training = replace(training, model=on_this_host(training.model))
     server = EXPORTS[export].server(training)
     gpus = training.tp_size * training.pp_size if server else 0
-    return Pulled(rows, EXPORTS[export].script(training), removed, server, server_gpus=gpus)
+    pulled = Pulled(rows, EXPORTS[export].script(training), removed, server, server_gpus=gpus)
+    if outcome := EXPORTS[export].outcome:
+        return replace(
+            pulled, checkpoint=outcome.checkpoint, export=outcome.export, why_not_served=why_not_served(training)
+        )
+    return pulled
 
 
 @dataclass(frozen=True)
