@@ -1,7 +1,6 @@
 """The exports, and the commands that `pull` prints, given to the real speculators, SpecForge and TRL."""
 
 import json
-from pathlib import Path
 
 import pytest
 
@@ -9,8 +8,6 @@ from tests.support.project import questions
 from tracemill import pull
 
 pytestmark = pytest.mark.slow
-
-HERE = Path(__file__).parent
 
 
 @pytest.fixture
@@ -25,10 +22,10 @@ def pairs(rows):
 
 
 @pytest.mark.parametrize("name", ["speculators", "specforge"])
-def test_the_trainer_reads_the_same_ids_masks_splits_and_vocabulary(project, trainers, prepare, tmp_path, name):
+def test_the_trainer_reads_the_same_ids_masks_splits_and_vocabulary(project, trainers, tmp_path, name):
     project.set(output={"exports": [name], "draft_vocab_size": 18, "validation_share": 0.2}).run()
-    training = prepare(pull(project.recipe.uri, tmp_path / "in", name).script)
-    loaded = json.loads(trainers(HERE / "load.py", *training).splitlines()[-1])
+    training = trainers.prepare(pull(project.recipe.uri, tmp_path / "in", name).script)
+    loaded = trainers.script("load.py", *training)
 
     assert sorted(loaded["rows"]["train"]) == pairs(project.rows("data/train"))
     if name == "speculators":
@@ -41,8 +38,7 @@ def test_the_trainer_reads_the_same_ids_masks_splits_and_vocabulary(project, tra
 def test_trl_trains_on_exactly_the_generated_ids(project, trainers, tmp_path):
     project.set(output={"exports": ["sft"]}).run()
     pull(project.recipe.uri, tmp_path / "in", "sft")
-    output = trainers(HERE / "sft.py", project.recipe.model.path, tmp_path / "in/train.jsonl")
-    trained = json.loads(output.splitlines()[-1])
+    trained = trainers.script("sft.py", project.recipe.model.path, tmp_path / "in/train.jsonl")
 
     assert sorted(trained["rows"]) == pairs(project.rows())
     assert trained["losses"][-1] < trained["losses"][0] - 0.5

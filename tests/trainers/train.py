@@ -41,7 +41,7 @@ class OnTheCpu(trainer.Trainer):
         super().run_training()
 
     def val_epoch(self, epoch):
-        figures.append(super().val_epoch(epoch))
+        figures.append(super().val_epoch(epoch) | {"steps": self.global_step})
         return figures[-1]
 
 
