@@ -51,6 +51,16 @@ def test_greedy_verification_is_right_only_while_no_source_samples(project_for):
         project.set(sources=[{"path": "set.jsonl", "sampling": {"temperature": 0.7}}]).run()
 
 
+@pytest.mark.parametrize("sampling", [{"min_p": 0.05}, {"presence_penalty": 1.5, "temperature": 0}])
+def test_an_sglang_that_speculates_without_min_p_or_exact_penalties_is_refused_for_them(project_for, sampling):
+    project, server = project_for("qwen3", flags=EAGLE | {"version": "0.5.23"})
+    project.run()
+    with pytest.raises(FatalError, match=r"ignores min_p and applies penalties only roughly\. Upgrade it to 1"):
+        project.set(name="other", sampling=sampling).run()
+    server.b.flags = EAGLE
+    assert project.run().kind == "published"
+
+
 def simulated(starts, *, chance=(0.15, 1.0), greedy=0.0, noise=0.0):
     """The verdicts on so many starts, for a model whose chance of departing from its likeliest token is in a range.
 

@@ -61,6 +61,8 @@ class Behaviour:
     weight_version: str = "default"
     weights: int = 0  # servers with other ones give other logprobs
     greedy: float = 0  # the share of speculated tokens that are the likeliest, whatever the temperature
+    # If it speculates: the chance that a draft is accepted, by a pattern of the text so far. The first match counts.
+    drafts: dict = field(default_factory=dict)
     misscored: str | None = None  # a reply whose prompt has this text is scored wrongly
     reasoning_field: str | None = "reasoning_content"
     logprobs: str | None = "original"  # or "scaled" by temperature, or "drifting" once preflight is over
@@ -333,6 +335,8 @@ class Scripted:
         given = len(ids) - len(known["prompt"])
         output = known["output"][given:]
         finish = {"type": "stop", "matched": output[-1]}
+        if b.drafts and (stop := next((at for at in output if at in sampling.get("stop_token_ids", ())), None)):
+            output, finish = output[: output.index(stop) + 1], {"type": "stop", "matched": stop}
         if len(output) >= most:  # SGLang looks at the length first
             output, finish = output[:most], {"type": "length", "length": most}
         if fault:
@@ -432,7 +436,22 @@ class Scripted:
                 "usage": counts,
             }
         meta = {"finish_reason": finish, "weight_version": self.b.weight_version, **counts}
+        if self.b.drafts and finish and len(output) > 1:
+            meta["spec_correct_drafts_histogram"] = self._steps_for(ids, output)
         return {"text": "", "output_ids": ids[-5:] * self.b.leads_with_prompt + output[sent:], "meta_info": meta}
+
+    def _steps_for(self, ids, output):
+        """As SGLang counts them: the first token takes no step, and the last step may accept more than is needed."""
+        text = self.tokenizer.decode(ids)
+        chance = next(chance for pattern, chance in self.b.drafts.items() if re.search(pattern, text))
+        histogram, made = [0] * 4, 1
+        while made < len(output):
+            accepted = next((number for number in range(3) if self._random.random() >= chance), 3)
+            histogram[accepted] += 1
+            made += accepted + 1
+        while not histogram[-1]:
+            histogram.pop()
+        return histogram
 
     def _fault(self, request, fault, ids, output):
         self.faults[fault] += 1

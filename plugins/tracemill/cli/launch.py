@@ -36,6 +36,8 @@ def show_launch(servers: Servers) -> Outlook:
         say("What depends on the nodes' GPUs or memory is chosen again on them, once the job runs.")
     if topology.launch.image:
         say(f"Image:    {topology.launch.image}")
+    if drafter := topology.drafter:
+        say(f"Drafter:  {drafter.path} ({drafter.flags['speculative_algorithm']}, {drafter.id})")
     contexts = []
     refusals: list[str] = []
     for group in servers.groups:
@@ -70,6 +72,8 @@ def _show_server(
     paths = {"model_path": topology.launch.model_path or model.path}
     if model.tokenizer_path != model.path:
         paths["tokenizer_path"] = model.tokenizer_path
+    if topology.drafter:
+        paths["speculative_draft_model_path"] = "COPY_OF_THE_DRAFTER"
     for process in server:
         host = host_names[process.host] or "this host"
         gpus = _listed("GPU", [gpu.index for gpu in process.gpus])

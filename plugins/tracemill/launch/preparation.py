@@ -10,6 +10,7 @@ from tracemill.launch.agent import weights
 from tracemill.launch.agent.survey import Survey
 from tracemill.launch.agent.weights import HubModel
 from tracemill.launch.asking import Asker
+from tracemill.launch.drafter_copies import copy_drafter
 from tracemill.launch.plan.fit import assess
 from tracemill.launch.plan.process import PlannedProcess
 from tracemill.launch.plan.topology import PlannedServer, Topology
@@ -85,6 +86,9 @@ class Preparation:
                 paths = {"model_path": host.call(weights.check_weights, path, model.weights)}
             else:
                 paths = {"model_path": download(path, model.commit, model.weights if with_weights else [])}
+            if self._topology.drafter:
+                folder = copy_drafter(host, model, self._hub_token, stop, with_weights=with_weights)
+                paths["speculative_draft_model_path"] = folder
             if model.tokenizer_path == model.path:
                 return paths
             if files.is_local(model.tokenizer_path):

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -122,6 +123,8 @@ class Servers:
     def topology(self) -> Topology:
         assert self.launch
         size = _read_footprint(self.model, self.launch.model_path, self._hub_token)
+        if (drafter := self.model.drafter) and self.launch.drafter:
+            size = replace(size, drafter=footprint(drafter.config, drafter.files, index={}, quant_config={}))
         return Topology(
             self.model,
             self.launch,

@@ -164,6 +164,14 @@ class Chat:
         content = unwrapped(Parts("", content), *self.spec.wrapper).content
         return msgspec.structs.replace(message, reasoning_content=thought, content=content)
 
+    @property
+    def thought_closer(self) -> int | None:
+        """The id that ends a thought, if a control token does."""
+        if self.channels:
+            return self.controls.ids["<|end|>"]
+        closer = self._markers[1]
+        return closer.control[1] if closer and closer.control else None
+
     @cached_property
     def _markers(self) -> tuple[Marker | None, ...]:
         """The thought's opener, its closer and a tool call's opener, each where the model has one."""

@@ -61,7 +61,8 @@ def _read(folder: Path, target: Config) -> Drafter:
     stored = read_object(folder / _CONFIG)
     weights = read_weights(folder)
     algorithm = _algorithm(stored, weights)
-    config, flags = stored, {}
+    config = stored
+    flags: Config = {}
     if algorithm == "EAGLE3":
         config, flags = eagle3.for_sglang(stored, target)
     flat = _flat(config)

@@ -66,7 +66,7 @@ def read_weights(folder: Path) -> Weights:
             raise Unservable(f"It lacks {lacking[0]}, which {index.name} names. Copy the checkpoint again.")
         names = indexed or names
     files = [folder / name for name in names]
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in files:
         if file.suffix == ".safetensors":
             tensors |= _tensors(file)

@@ -65,6 +65,25 @@ def small_files(path: str, commit: str | None, token: str | None = None) -> Path
         return cached
 
 
+def read_config(path: str, commit: str | None, token: str | None) -> dict[str, Any]:
+    return read_json(small_files(path, commit, token) / "config.json")
+
+
+def with_weights(repo: str, commit: str | None, token: str | None) -> Path:
+    """The folder of a small model on the Hub, such as a drafter, with its weights downloaded to this host."""
+    from huggingface_hub import hf_hub_download
+
+    found = resolve(repo, commit, token)
+    for file in found.weights:
+        if not (found.folder / file.name).exists():
+            log.info("Downloading %s of %s (%.1f GB)", file.name, repo, file.size / 1e9)
+            try:
+                hf_hub_download(repo, file.name, revision=found.commit, token=token)
+            except Exception as error:
+                raise hub_error(f"model {repo}", error) from None
+    return found.folder
+
+
 def _fetched(repo: str, commit: str | None, token: str | None) -> Path:
     """A commit's files never change, so once they are all here no later task needs the Hub."""
     pointer = home.folder("models") / pointer_name(repo, commit)

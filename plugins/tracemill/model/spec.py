@@ -10,6 +10,7 @@ import msgspec
 from tracemill.digest import digest
 from tracemill.errors import UsageError
 from tracemill.model import files
+from tracemill.model.drafting import DrafterSpec, describe_drafter
 from tracemill.model.families import Family, Keyed, Pins, Signature
 from tracemill.model.markers import Pair, find_wrapper
 from tracemill.model.switch import ABOUT_THINKING, Switch
@@ -81,6 +82,7 @@ class ModelSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     stored_quantization: str | None = None  # of the weights
     first_traits: dict[str, Any] = {}  # of the server that the data set began with, such as its dtype
     cookbook: bool = False  # False for a data set that began before launches chose their kernels and sizes
+    drafter: DrafterSpec | None = None  # that a launched server speculates with. It is no part of the identity.
 
     def of(self, name: str) -> "ModelSpec":
         """This model in the mode of a source, or of a prompt."""
@@ -191,6 +193,7 @@ def describe_model(
         defaults={signature.pin_name: keyed},
         stored_dtype=text_config.get("dtype") or text_config.get("torch_dtype"),
         stored_quantization=(text_config.get("quantization_config") or {}).get("quant_method"),
+        drafter=describe_drafter(launch.drafter, config, token) if launch and launch.drafter else None,
         **msgspec.structs.asdict(usual),
     )
 

@@ -39,14 +39,16 @@ def weight_names(names: list[str]) -> list[str]:
 
 
 def local_weights(folder: Path) -> list[WeightFile]:
-    """Sizes and sampled blocks, since hashing a terabyte on every run would take too long."""
-    weights = []
-    for name in weight_names([path.name for path in folder.glob("*") if path.is_file()]):
-        size = (folder / name).stat().st_size
-        sample = hashlib.sha256()
-        with (folder / name).open("rb") as file:
-            for block in range(_SAMPLED_BLOCKS):
-                file.seek(max(0, size - _BLOCK_BYTES) * block // (_SAMPLED_BLOCKS - 1))
-                sample.update(file.read(_BLOCK_BYTES))
-        weights.append(WeightFile(name, size, _SAMPLED + sample.hexdigest()))
-    return weights
+    names = weight_names([path.name for path in folder.glob("*") if path.is_file()])
+    return [sampled(folder / name, name) for name in names]
+
+
+def sampled(path: Path, name: str) -> WeightFile:
+    """Its size and sampled blocks, since hashing a terabyte on every run would take too long."""
+    size = path.stat().st_size
+    sample = hashlib.sha256()
+    with path.open("rb") as file:
+        for block in range(_SAMPLED_BLOCKS):
+            file.seek(max(0, size - _BLOCK_BYTES) * block // (_SAMPLED_BLOCKS - 1))
+            sample.update(file.read(_BLOCK_BYTES))
+    return WeightFile(name, size, _SAMPLED + sample.hexdigest())

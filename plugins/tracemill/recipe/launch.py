@@ -5,12 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from tracemill.recipe.fields import Count, Location, OneOrMore, Program, Seconds, Section
+from tracemill.recipe.fields import Count, HubIdOrFolder, Location, OneOrMore, Program, Seconds, Section
 
 _SECRET_NAME = re.compile(r"(^|_)(key|secret|password|(hf|hub|api|auth|access|session)_token)$", re.I)
 _USUAL_REPLICAS = 4
 _IMAGE_FILES = {".sif": "apptainer", ".sqsh": "pyxis"}
 _IMAGE_NAME = re.compile(r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?", re.ASCII)
+_NAME_A_DRAFTER = ("speculative_algorithm", "speculative_draft_model_path", "speculative_draft_model")
 _OUR_JOB_OPTIONS = ("job_name", "output", "chdir", "export", "requeue", "nodes", "array", "wrap", "wait", "clusters")
 
 
@@ -88,6 +89,7 @@ class Launch(Section):
     port: Annotated[int, Field(ge=1, le=65535)] | None = None
     env: Annotated[dict[str, str], AfterValidator(_no_secrets)] = {}
     model_path: Location | None = None
+    drafter: HubIdOrFolder | None = None
     ready_timeout: Seconds = 3600
     gpu_wait: Seconds = 600
     max_restarts: int = Field(default=5, ge=0)
@@ -154,6 +156,27 @@ class Launch(Section):
             if self.image.endswith(suffix) and self.engine not in ("auto", engine):
                 raise ValueError(f"{self.engine} can't run a {suffix} file. Take out engine, or name another image")
         return self
+
+    @model_validator(mode="after")
+    def _one_drafter(self) -> Self:
+        every = [self.args, *(side.args for side in (self.prefill, self.decode) if side)]
+        for name in _NAME_A_DRAFTER:
+            if self.drafter and any(name in args for args in every):
+                raise ValueError(f"{name} follows from drafter. Take it out of args")
+        return self
+
+    def with_drafter(self, drafter: str | None) -> "Launch":
+        """This launch with another drafter, or with no speculation at all."""
+
+        def kept(args: dict[str, Any]) -> dict[str, Any]:
+            dropped = _NAME_A_DRAFTER if drafter else [name for name in args if name.startswith("speculative_")]
+            return {name: value for name, value in args.items() if name not in dropped}
+
+        changes: dict[str, Any] = {"drafter": drafter, "args": kept(self.args)}
+        for name, side in (("prefill", self.prefill), ("decode", self.decode)):
+            if side:
+                changes[name] = side.model_copy(update={"args": kept(side.args)})
+        return self.model_copy(update=changes)
 
     @model_validator(mode="after")
     def _one_shape(self) -> Self:

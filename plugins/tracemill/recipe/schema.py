@@ -220,6 +220,11 @@ class Recipe(Section):
         model = self.model.model_copy(update={"template_kwargs": arguments})
         return self.model_copy(update={"model": model, "sampling": self.sampling_of(source)})
 
+    def with_drafter(self, drafter: str | None) -> "Recipe":
+        """This recipe with another drafter, or with no speculation at all. An attached server stays as it is."""
+        launch = self.server.launch and self.server.launch.with_drafter(drafter)
+        return self.model_copy(update={"server": self.server.model_copy(update={"launch": launch})})
+
     @property
     def samplings(self) -> dict[str, Sampling]:
         """Each source's sampling, by the source's label."""

@@ -28,6 +28,7 @@ from tracemill.recipe import Recipe
 log = logging.getLogger(__name__)
 
 _OLDEST_SGLANG = "0.5.5"  # earlier releases put some of the prompt's ids before a reply's
+_SPECULATES_EXACTLY = "1.0.1"
 _PROBE_TOKENS = 32
 _REPORT_SECONDS = 15
 
@@ -44,7 +45,9 @@ class Preflight:
         self._has_tools = has_tools  # some prompts offer tools
         flags = info.flags or {}
         # On a GPU, one seeded request moves the whole batch to a slower sampler, and still isn't repeatable.
-        self.takes_seeds = bool(flags.get("enable_deterministic_inference")) or flags.get("device") == "cpu"
+        # A speculating server uses the seed for a request's first token alone.
+        is_plain_cpu = flags.get("device") == "cpu" and not flags.get("speculative_algorithm")
+        self.takes_seeds = bool(flags.get("enable_deterministic_inference")) or is_plain_cpu
         self.tolerance = LEAST_TOLERANCE
         self.calibration: Calibration | None = None
         self.receiver = Receiver(backend, recipe.server.hang_timeout)
@@ -85,6 +88,11 @@ class Preflight:
     def _probe_tokens(self) -> int:
         return min(_PROBE_TOKENS, max(self._canary.affordable // 2, 8))
 
+    def _is_before(self, sglang: str) -> bool:
+        """A build from source without tags calls itself 0.0.0."""
+        release = _release(self._info.version)
+        return self._info.backend == "sglang" and any(release) and release < _release(sglang)
+
     async def _model(self) -> Finding:
         info, spec, server = self._info, self._spec, self._recipe.server
         if not info.names:
@@ -101,9 +109,8 @@ class Preflight:
         return "passed", info.names[-1]
 
     async def _flags(self) -> Finding:
-        flags, release = self._info.flags, _release(self._info.version)
-        # A build from source without tags calls itself 0.0.0.
-        if self._info.backend == "sglang" and any(release) and release < _release(_OLDEST_SGLANG):
+        flags = self._info.flags
+        if self._is_before(_OLDEST_SGLANG):
             return "failed", f"it is SGLang {self._info.version}. Upgrade it to {_OLDEST_SGLANG} or later"
         if flags is None:
             return "not checked", "the server does not show its flags"
@@ -200,6 +207,12 @@ class Preflight:
         flags = self._info.flags
         if flags and not flags.get("speculative_algorithm") and not self._backend.abilities.hides_servers:
             return "passed", "it does not speculate"
+        is_inexact = any(has_penalties(each.sampling) or each.sampling["min_p"] for each in self._spec.in_every_mode)
+        if is_inexact and flags and flags.get("speculative_algorithm") and self._is_before(_SPECULATES_EXACTLY):
+            return "failed", (
+                f"when SGLang {self._info.version} speculates, it ignores min_p and applies penalties only roughly. "
+                f"Upgrade it to {_SPECULATES_EXACTLY} or later, or restart it without speculative decoding"
+            )
         if all(mode.sampling["temperature"] == 0 for mode in self._spec.in_every_mode):
             return "not checked", "the recipe's temperature is 0"
         try:

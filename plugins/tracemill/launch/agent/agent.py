@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from tracemill.errors import TracemillError
-from tracemill.launch.agent import control, environment, images, resolver, slurm, survey, weights, wire
+from tracemill.launch.agent import control, drafters, environment, images, resolver, slurm, survey, weights, wire
 
 # A `threading.Event` among a call's arguments is set when the caller's is, or when the caller is lost.
 CALLS: tuple[Callable[..., Any], ...] = (
@@ -24,6 +24,9 @@ CALLS: tuple[Callable[..., Any], ...] = (
     weights.list_weights,
     weights.check_weights,
     weights.download,
+    drafters.open_copy,
+    drafters.add_piece,
+    drafters.finish_file,
     control.default_key,
     control.reports,
     control.servers_of_other_releases,

@@ -22,6 +22,7 @@ class Footprint:
     kv_heads: int
     cache_values: int  # how many numbers the KV cache holds for each token
     attention_bytes: int  # of the weights that each group of DP attention has a copy of
+    drafter: "Footprint | None" = None
 
     @property
     def parameters(self) -> int:
@@ -32,10 +33,18 @@ class Footprint:
         bits = self.quantized_bits or bits_of(dtype)
         if quantization and quantization != "unquant":
             bits = min(bits, _method_bits(str(quantization)))
-        return self.parameters * bits // 8
+        beside = self.drafter.weights(dtype, None) if self.drafter else 0
+        return self.parameters * bits // 8 + beside
 
     def cache(self, dtype: object, tokens: int) -> int:
-        return self.cache_values * tokens * bits_of(dtype) // 8
+        beside = self.drafter.cache(dtype, tokens) if self.drafter else 0
+        return self.cache_values * tokens * bits_of(dtype) // 8 + beside
+
+    def drafter_token_bytes(self, tp: int) -> int:
+        """What the drafter adds on each GPU to a token of the KV pool. Its own pool is as long as the model's."""
+        if self.drafter is None:
+            return 0
+        return self.drafter.cache("auto", tokens=1) // min(tp, self.drafter.kv_heads or 1)
 
     def splits_over(self, gpus: int) -> bool:
         """Attention heads have to divide evenly. So do KV heads, unless each is copied to equally many GPUs."""

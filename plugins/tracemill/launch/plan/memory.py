@@ -44,7 +44,9 @@ def memory_of(size: Footprint, process: PlannedProcess) -> Memory | None:
     weights = weights_per_gpu(size, process.flags)
     pool = None
     if process.resolution and process.resolution.token_bytes:
-        pool = int(max(0, allowed - weights) / process.resolution.token_bytes)
+        spread = layout(process.flags)
+        token_bytes = process.resolution.token_bytes + size.drafter_token_bytes(spread.tp // spread.attention_groups)
+        pool = int(max(0, allowed - weights) / token_bytes)
         pool = min(pool, flags.get("max_total_tokens") or pool)
     saving = next((name for name in _UNKNOWN_SAVINGS if flags.get(name) not in (None, False, -1)), None)
     return Memory(total, fraction, allowed, weights, unknown_saving=saving, pool=pool)

@@ -20,6 +20,7 @@ class Origin(StrEnum):
 
     RECIPE = "the recipe"
     DATA_SET = "the data set's first server"
+    DRAFTER = "the drafter"
     COOKBOOK = "SGLang's cookbook"
     OURS = "tracemill"
     MEMORY = "tracemill, to enlarge the KV pool"

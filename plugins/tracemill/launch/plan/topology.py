@@ -19,6 +19,8 @@ from tracemill.launch.plan.parallel import first_gpu, gpu_step, is_sized, layout
 from tracemill.launch.plan.process import Origin, PlannedProcess
 from tracemill.launch.plan.runtime import Runtime
 from tracemill.launch.plan.sizing import size_for
+from tracemill.launch.plan.speculation import speculating
+from tracemill.model.drafting import DrafterSpec
 from tracemill.model.spec import OUTPUT_FLAGS, ModelSpec
 from tracemill.recipe.launch import Launch
 
@@ -26,7 +28,6 @@ Ports = Mapping[str, int | str]  # by name
 
 _LOOPBACK = "127.0.0.1"
 _DP_ATTENTION_PORTS = 14  # if SGLang can't be asked
-_SPECULATING_SLOTS = 128  # where SGLang would allow 48
 _DAY = 86400
 _OURS_TO_SET = ("nnodes", "node_rank", "dist_init_addr", "disaggregation_mode", "disaggregation_bootstrap_port")
 # The router drops a request's stream_interval, and a stream that repeats all ids for each token is quadratic.
@@ -76,6 +77,10 @@ class Topology:
     concurrency: int | None
 
     @property
+    def drafter(self) -> DrafterSpec | None:
+        return self.model.drafter if self.launch.drafter else None
+
+    @property
     def demand(self) -> Demand:
         return Demand(self.model, self.size, self.reply_tokens)
 
@@ -90,7 +95,7 @@ class Topology:
         return [self._identified([process], replica) for replica, process in enumerate(self._replicas(sites[0]))]
 
     def argv(self, server: PlannedServer, process: PlannedProcess, ports: Ports, paths: Mapping[str, str]) -> list[str]:
-        """`paths`: where the process's host has the model_path, and the tokenizer_path if that is another."""
+        """`paths`: where the process's host has the model_path, and a tokenizer or a drafter, by their flags."""
         where = {"host": process.bind, "port": ports[process.ports[0]]}
         if process.role == "router":
             sides = [word for side in server[1:] for word in _listed_for_the_router(side, ports)]
@@ -129,9 +134,7 @@ class Topology:
             ports=ports,
             origins=dict.fromkeys(spelled_out(args), Origin.RECIPE),
         )
-        if args.get("speculative_algorithm") and not site.runtime.on_cpu:
-            return process.with_defaults(Origin.OURS, {"max_running_requests": self.concurrency or _SPECULATING_SLOTS})
-        return process
+        return speculating(process, self.drafter, self.concurrency)
 
     def _chosen(self, process: PlannedProcess, site: Site, *, gpus: int, sharers: int = 1) -> PlannedProcess:
         """The process with all its flags. It may take so many `gpus`, or shares the CPU among `sharers` copies."""
@@ -246,6 +249,8 @@ class Topology:
         """Recipes that would start the same server share one. Prompts arrive as ids, so the template plays no part."""
         launch = self.launch
         model = [self.model.parts[name] for name in ("weights", "config", "tokenizer")]
+        if self.drafter:
+            model.append(self.drafter.id)
         where = [self.model.path, launch.model_path, launch.host, launch.port, replica]
         processes = [
             [each.runtime.identity, _settled_flags(each), each.ports[0], each.env.get("SGLANG_HOST_IP")]

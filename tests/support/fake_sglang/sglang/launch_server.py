@@ -55,6 +55,11 @@ if args.disaggregation_mode:
     script |= {"flags": {"disaggregation_mode": args.disaggregation_mode}, "incremental": True, "logprobs": None}
 if args.disaggregation_mode == "prefill":  # the router passes on only the decode server's reply
     script |= {"ledger_file": None, "delay": 0, "seconds_per_token": 0}
+if args.speculative_draft_model_path:  # tests/support/drafters.py says there how the server is to behave
+    folder = Path(args.speculative_draft_model_path)
+    (folder / "model.safetensors").stat()
+    script |= json.loads((folder / "config.json").read_text())["scripted"]
+    script["flags"] = {name: value for name, value in vars(args).items() if name.startswith("speculative")}
 
 from tests.support.scripted import Behaviour, Scripted  # noqa: E402  It takes seconds, and only a server needs it.
 

@@ -34,6 +34,7 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "CUDA_VISIBLE_DEVICES": "",
 }
+SPECULATION = {"TRACEMILL_CPU_SPECULATION": "1"}  # turns on shim/cpu_speculation.py
 FLAGS = {
     "device": "cpu",
     "attention_backend": "torch_native",

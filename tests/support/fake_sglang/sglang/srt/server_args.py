@@ -7,10 +7,11 @@ DP_ATTENTION_HANDSHAKE_PORT_DELTA = 13
 
 TEXTS = """model-path served-model-name tokenizer-path host config quantization reasoning-parser tool-call-parser device
 dtype kv-cache-dtype attention-backend grammar-backend moe-runner-backend dist-init-addr disaggregation-mode
-disaggregation-transfer-backend disaggregation-decode-retraction-backup speculative-algorithm"""
+disaggregation-transfer-backend disaggregation-decode-retraction-backup speculative-algorithm
+speculative-draft-model-path"""
 NUMBERS = """port max-running-requests cuda-graph-max-bs-decode watchdog-timeout max-total-tokens context-length
 chunked-prefill-size node-rank base-gpu-id disaggregation-bootstrap-port stream-interval cpu-offload-gb
-offload-group-size gpu-id-step"""
+offload-group-size gpu-id-step speculative-num-steps speculative-eagle-topk speculative-num-draft-tokens"""
 SIZES = "tp-size pp-size dp-size ep-size attn-dp-size nnodes"
 SWITCHES = "incremental-streaming-output trust-remote-code allow-auto-truncate disable-overlap-schedule"
 
