@@ -15,3 +15,4 @@ sampling: {max_new_tokens: 8192}
 output:
   uri: $TRACEMILL_OUTPUT  # a folder under TRACEMILL_HOME, unless that variable is set
   exports: [speculators]
+  validation_share: 0.01  # the rows on which a drafter is evaluated

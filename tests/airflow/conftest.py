@@ -48,6 +48,7 @@ def write_dags(dags, home, model):
         project.launch({"gate_file": str(project.folder / "gate")})
         project.set(server={"idle_timeout": 20}, generate={"chunk_size": 4, "retries": 1, "retry_delay": 1})
     projects["qwen3-8b"].set(model={"path": str(with_layers(model("qwen3"), home / "model", 12))})
+    projects["qwen3-8b"].set(output={"validation_share": 0.4})
     # Its last slot was about twelve hours ago.
     projects["steered"].set(schedule=f"0 {(datetime.now(UTC).hour + 12) % 24} * * *", generate={"retry_delay": 600})
     projects["steered"].set(server={"launch": None, "connection": "keyed", "idle_timeout": 1200, "outage_timeout": 8})
@@ -63,14 +64,16 @@ def write_dags(dags, home, model):
         "from tracemill.airflow import build_housekeeping_dag  # an Airflow DAG\n"
         f"dag = build_housekeeping_dag({str(dags / 'qwen3-8b')!r})\n"
     )
-    shutil.copy(ROOT / "dags/train_drafter.py", dags)
+    example = (ROOT / "dags/train_drafter.py").read_text()
+    (dags / "train_drafter.py").write_text(example.replace('"recipes"', "NAME").replace("Param(30,", "Param(0.5,"))
     return projects
 
 
 def write_trainer(programs, home, served):
-    """A trainer that only notes how it was called, whether SGLang still held the GPUs, and whether vLLM had begun."""
+    """A trainer that copies the drafter `to-train`. It notes whether SGLang still held the GPUs, and vLLM had begun."""
     scripts = {
-        "speculators": f'echo "$1 $({TRACEMILL} server status) $(cat {served}/health)" >> {home}/trained',
+        "speculators": f'echo "$1 $({TRACEMILL} server status) $(cat {served}/health)" >> {home}/trained\n'
+        f"mkdir -p output/checkpoints; cp -rT {home}/to-train output/checkpoints/checkpoint_best",
         "vllm": f'cd {served}; echo "$1" > health; exec {sys.executable} -m http.server -b 127.0.0.1',
     }
     for name, script in scripts.items():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 from datetime import UTC, datetime, timedelta
 
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.airflow import COUNT, DagRun
+from tests.support.drafters import scripted_drafter
 from tests.support.project import wait_for
 from tracemill.launch.agent.folder import ServerFolder
 from tracemill.launch.agent.network import port_is_free
@@ -143,21 +145,30 @@ def test_only_a_new_latest_version_triggers_training_and_housekeeping_tidies_up(
     def events():
         return airflow.call("GET", "assets/events?source_dag_id=tracemill_qwen3-8b")["asset_events"]
 
-    airflow.call("PATCH", "dags/train_drafter", is_paused=False)
-    airflow.call("POST", "dags/train_drafter/dagRuns", dag_run_id="by_hand", logical_date=None)
-    wait_for(lambda: airflow.call("GET", "dags/train_drafter/dagRuns/by_hand")["state"] == "failed", 120)
-    (log,) = airflow.home.rglob("run_id=by_hand/**/*.log")
-    assert "To train by hand, use `tracemill pull`" in log.read_text()
+    def trained_by_hand(name):
+        airflow.call("POST", "dags/train_drafter/dagRuns", dag_run_id=name, logical_date=None, conf={"seconds": 0})
+        wait_for(lambda: airflow.call("GET", f"dags/train_drafter/dagRuns/{name}")["end_date"], 240)
+        return airflow.call("GET", f"dags/train_drafter/dagRuns/{name}")["state"]
 
+    airflow.call("PATCH", "dags/train_drafter", is_paused=False)
+    model, current = airflow.home / "model", airflow.home / "drafters/qwen3-8b/current"
+    scripted_drafter(airflow.home / "to-train", model, 0.3)
     run = DagRun(airflow, "qwen3-8b", "Plain")
     run.assert_complete()
-    wait_for(lambda: airflow.call("GET", "dags/train_drafter/dagRuns?state=success")["dag_runs"], 90)
+    wait_for(current.exists, 240)
     (event,), project = events(), run.project
     assert event["extra"]["uri"] == f"{project.recipe.uri}/versions/{project.manifest.version}"
     assert event["extra"]["counts"]["published"] == COUNT
     idle = "No server is running."
     assert (airflow.home / "trained").read_text() == f"prepare-data {idle} serve\ntrain {idle} serve\n"
     assert port_is_free("127.0.0.1", 8000)
+
+    for chance, is_better in ((0.95, True), (0.6, False)):
+        before = current.resolve()
+        scripted_drafter(airflow.home / "to-train", model, chance)
+        assert trained_by_hand(f"with_{chance}") == "success" and (current.resolve() != before) is is_better
+    assert json.loads((current / "config.json").read_text())["scripted"]["drafts"] == {"": 0.95}
+    assert len(re.findall("<b style", airflow.data_set_tab(run.dag_id).text)) == 3
 
     run.clear(task_ids=["publish"], only_failed=False, include_downstream=True)
     run.assert_complete()

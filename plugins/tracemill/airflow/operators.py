@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow.sdk import Asset, AssetAlias, BaseOperator
@@ -13,6 +14,7 @@ from airflow.sdk.exceptions import AirflowException, AirflowFailException
 from tracemill.airflow.connections import AirflowConnections
 from tracemill.errors import FatalError, TracemillError
 from tracemill.recipe import load_recipe
+from tracemill.recipe.evaluating import ROWS, SECONDS, order_for
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -211,6 +213,45 @@ class FinishOperator(_Step):
             return False
         states = ti.get_task_states(ti.dag_id, task_ids=list(self.upstream_task_ids), run_ids=[ti.run_id])
         return "skipped" in states.get(ti.run_id, {}).values()
+
+
+class EvaluateOperator(_Step):
+    """Does what `tracemill evaluate` does. Returns what that prints as JSON, with `beats_rival`."""
+
+    template_fields = ("recipe", "drafter", "against", "version", "rows", "seconds")
+
+    def __init__(
+        self,
+        *,
+        recipe: str,
+        drafter: str,
+        against: str | None = None,
+        version: str | None = None,
+        rows: int | str = ROWS,
+        seconds: float | str = SECONDS,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.recipe = recipe
+        self.drafter = drafter
+        self.against = against
+        self.version = version
+        self.rows = rows
+        self.seconds = seconds
+
+    def _step(self, context: Context) -> dict[str, Any]:
+        import msgspec
+
+        from tracemill.steps.evaluate import evaluate
+        from tracemill.steps.evaluate.report import report
+
+        recipe = load_recipe(self.recipe)
+        given = {name: getattr(self, name) for name in self.template_fields if name != "recipe"}
+        evaluation = evaluate(
+            recipe, order_for(recipe, Path(self.recipe).parent, **given), AirflowConnections(), self._stop
+        )
+        log.info("%s", "\n".join(report(evaluation)))
+        return {**msgspec.to_builtins(evaluation), "beats_rival": evaluation.beats_rival}
 
 
 class PruneOperator(_Step):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from tracemill.dataset.evaluations import all_evaluations
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.results import Outcome
 from tracemill.dataset.runs.settings import Settings, read_settings
@@ -21,6 +22,7 @@ from tracemill.errors import TracemillError, UsageError
 from tracemill.quality.checks import CHECKS
 from tracemill.recipe import Recipe
 from tracemill.storage import Storage
+from tracemill.web.drafter_chart import drafter_chart
 from tracemill.web.rows.files import RowFile
 from tracemill.web.rows.filters import Filter
 from tracemill.web.rows.generated import files_of_run
@@ -83,6 +85,7 @@ class DataSetPages:
             "versions",
             uri=self.storage.uri,
             history=history,
+            chart=drafter_chart(all_evaluations(self.storage)),
             runs={"The last full run": notes.current_run, "The last trial": notes.last_trial},
             pull_commands={entry.version.name: self._pull_command(entry.version) for entry in history.entries},
             errors=self.errors,

@@ -57,6 +57,7 @@ def _environment() -> jinja2.Environment:
         "duration": duration,
         "change": change,
         "roughly": roughly,
+        "estimate": format,
         "briefly": briefly,
         "meaning": _meaning,
     }

@@ -14,6 +14,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.drafters import scripted_drafter
 from tests.support.project import TRACEMILL, cli, not_in_ci, questions, wait_for
 from tests.support.stored import holders
 from tracemill.dataset.sessions import read_session
@@ -246,3 +247,17 @@ def test_a_signal_while_the_weights_load_stops_the_server_there(remote, hosts):
         client.send_signal(signal.SIGTERM)
         assert client.wait(60) == 1
     hosts.assert_nothing_is_left()
+
+
+def test_a_drafter_on_the_worker_is_copied_to_the_host_once(remote, hosts, model, tmp_path, caplog):
+    original = scripted_drafter(tmp_path / "v1", model("qwen3"), megabytes=20)
+    project = remote(drafter="./v1")
+    caplog.set_level("INFO", "tracemill")
+    project.run()
+    project.prompts(questions(6)).run()
+    project.assert_matches(project.ledger(), 6)
+    assert len(project.starts()) == 2 and caplog.text.count("gpu1: Copying the drafter") == 1
+    argv = project.starts()[0]["argv"]
+    copy = argv[argv.index("--speculative-draft-model-path") + 1]
+    assert copy != str(original)
+    subprocess.run([*hosts.inside("gpu1"), "diff", "-r", original, copy], check=True)

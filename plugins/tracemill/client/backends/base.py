@@ -24,6 +24,8 @@ class Piece(msgspec.Struct, frozen=True):
     finish_reason: Literal["stop", "length"] | None  # None: more is to come
     weight_version: str | None = None
     logprobs: Sequence[float] = ()
+    # With the last piece from a speculating SGLang: how many steps had no draft accepted, how many one, and so on.
+    steps: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

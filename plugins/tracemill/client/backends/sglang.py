@@ -33,6 +33,8 @@ _KEPT_FLAGS = (
     *("load_format", "device", "context_length"),
     *("tp_size", "pp_size", "dp_size", "attn_dp_size", "ep_size", "attention_backend", "sampling_backend"),
     *("reasoning_parser", "tool_call_parser", "trust_remote_code", "speculative_algorithm"),
+    *("speculative_draft_model_path", "speculative_num_steps", "speculative_eagle_topk"),
+    "speculative_num_draft_tokens",
     *("speculative_accept_threshold_single", "speculative_accept_threshold_acc", "max_running_requests"),
     *("allow_auto_truncate", "skip_tokenizer_init", "enable_deterministic_inference", "is_embedding"),
 )
@@ -172,6 +174,7 @@ class SglangStream:
             finish_of(finish["type"] if finish else None),
             weight_version=meta.get("weight_version"),
             logprobs=logprobs if len(logprobs) == len(ids) else [],
+            steps=meta.get("spec_correct_drafts_histogram") or (),
         )
 
     def _new_ids(self, sent: list[Any], total: int, is_last: bool) -> list[Any]:

@@ -18,8 +18,23 @@ _WORTH_MOVING = 1.5  # times the pace; the other server has to read the whole re
 
 
 class Pool:
-    def __init__(self, servers: Servers, sessions: Sessions, stop: threading.Event, *, preflight_again: bool) -> None:
-        self.roster = Roster(servers, sessions, stop, preflight_again=preflight_again, on_change=self.changed)
+    def __init__(
+        self,
+        servers: Servers,
+        sessions: Sessions,
+        stop: threading.Event,
+        *,
+        preflight_again: bool,
+        first_contact: bool = False,
+    ) -> None:
+        self.roster = Roster(
+            servers,
+            sessions,
+            stop,
+            preflight_again=preflight_again,
+            first_contact=first_contact,
+            on_change=self.changed,
+        )
         self._servers = servers
         self._admission = sessions.admission
         self._change = asyncio.Event()

@@ -39,6 +39,7 @@ class Pulled:
     checkpoint: str = ""  # where the drafter ends up, below the folder in which the script runs
     export: str = ""  # the command that puts it there afterwards, if the script doesn't
     why_not_served: str = ""  # empty if SGLang can serve that drafter
+    version: str = ""  # the name of the version that the rows are from
 
 
 def pull(
@@ -73,12 +74,12 @@ def pull(
         log.warning("Version %s: %s", version.name, caution)
     rows = sum(splits.values())
     if not splits.get("train"):
-        return Pulled(rows, "", removed)
+        return Pulled(rows, "", removed, version=version.name)
     training = version.manifest.training(str(target.absolute()), splits, drafter)
     training = replace(training, model=on_this_host(training.model))
     server = EXPORTS[export].server(training)
     gpus = training.tp_size * training.pp_size if server else 0
-    pulled = Pulled(rows, EXPORTS[export].script(training), removed, server, server_gpus=gpus)
+    pulled = Pulled(rows, EXPORTS[export].script(training), removed, server, server_gpus=gpus, version=version.name)
     if outcome := EXPORTS[export].outcome:
         return replace(
             pulled, checkpoint=outcome.checkpoint, export=outcome.export, why_not_served=why_not_served(training)

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from tracemill.dataset.conversation import Finished, Request, Rules, advance_samples
 from tracemill.dataset.journal import unfinished
 from tracemill.dataset.prompts import prompts_of
+from tracemill.dataset.questions import question_of
 from tracemill.dataset.records import VERDICTS, Asked, Generation, Prompt, Verdict
 from tracemill.dataset.runs.results import ReplaySummary, Spending
 from tracemill.dataset.sessions import read_session
@@ -19,7 +20,6 @@ from tracemill.quality.proofs import Proofs
 from tracemill.recipe import Recipe
 from tracemill.steps.validate.rows import Rows, left_out
 from tracemill.steps.validate.spending import Ledger
-from tracemill.steps.validate.split import question_of
 from tracemill.steps.validate.statistics import ConversationCounts
 from tracemill.storage import Storage
 from tracemill.storage.tables import to_table

@@ -5,18 +5,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tracemill.dataset.migrations.replies import keep_published_sides
-from tracemill.dataset.records import Script, seeded_order
+from tracemill.dataset.questions import MANY_ROWS
+from tracemill.dataset.records import seeded_order
 from tracemill.dataset.versions.reader import Version
-from tracemill.digest import digest
-from tracemill.model.words import words_of
-
-_MANY_ROWS = 10  # with fewer, a question is large only because its data set is small
-
-
-def question_of(script: Script) -> int:
-    """A hash of the words of the first user message."""
-    asked = next((message.content for message in script.said if message.role == "user"), "")
-    return int(digest(words_of(asked))[:16], 16)
 
 
 def held_out(verdicts: pa.Table, share: float, latest: Version | None) -> NDArray[np.bool_]:
@@ -27,7 +18,7 @@ def held_out(verdicts: pa.Table, share: float, latest: Version | None) -> NDArra
     is_held_out = seeded_order(questions, "split") / 2**64 < share
     # An opening that much of the set has, such as "Hi", would take all those rows away from training.
     rows = np.bincount(question_of_row[verdicts["sample"].to_numpy() == 0], minlength=len(questions))
-    is_held_out &= rows <= max(_MANY_ROWS, 2 * share * rows.sum())
+    is_held_out &= rows <= max(MANY_ROWS, 2 * share * rows.sum())
     if latest and latest.manifest.recipe["output"]["validation_share"] == share:
         is_held_out = keep_published_sides(is_held_out, question_of_row, verdicts, latest)
     return is_held_out[question_of_row]
