@@ -3,7 +3,6 @@
 import logging
 import threading
 import uuid
-from functools import partial
 
 from tracemill.errors import Stopped
 from tracemill.launch.agent import drafters
@@ -32,14 +31,16 @@ def copy_drafter(
     if with_weights:
         size = sum(file.size for file in missing)
         log.info("%s", host.said(f"Copying the drafter {drafter.path} ({size / 1e6:,.0f} MB)"))
-    contents = partial(contents_of, drafter, files.read_config(model.path, model.commit, hub_token), hub_token)
-    for file in missing:
-        part = uuid.uuid4().hex
-        with opened(contents()[file.name]) as content:
+    target_config = files.read_config(model.path, model.commit, hub_token)
+    contents = contents_of(drafter, target_config, hub_token)
+    parts = {file: uuid.uuid4().hex for file in missing}
+    for file, part in parts.items():
+        with opened(contents[file.name]) as content:
             for offset in range(0, file.size or 1, _PIECE_BYTES):
                 if stop.is_set():
                     raise Stopped
                 host.call(drafters.add_piece, drafter.id, part, offset, content.read(_PIECE_BYTES))
-        contents()  # a trainer may have written over it meanwhile
+    contents_of(drafter, target_config, hub_token)  # raises if a trainer has written over it meanwhile
+    for file, part in parts.items():
         host.call(drafters.finish_file, drafter.id, part, file.name)
     return folder

@@ -10,7 +10,7 @@ from pathlib import Path
 from tracemill import home
 
 _UNUSED_SECONDS = 30 * 86400
-_ABANDONED_SECONDS = 3600
+_ABANDONED_SECONDS = 86400
 
 
 def open_copy(drafter: str) -> tuple[str, list[str]]:

@@ -1,4 +1,4 @@
-"""Unmodified SGLang on a CPU: a pinned environment, three import shims, and the flags they need."""
+"""Unmodified SGLang on a CPU: a pinned environment, import shims, and the flags they need."""
 
 from __future__ import annotations
 
