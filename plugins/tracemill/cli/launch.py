@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 from tracemill.cli.terminal import say
 from tracemill.errors import TracemillError
 from tracemill.launch.groups import HostGroup
-from tracemill.launch.plan.fit import assess
 from tracemill.launch.plan.flags import to_argv
 from tracemill.launch.plan.parallel import number
 from tracemill.launch.plan.process import Origin, PlannedProcess
 from tracemill.launch.plan.runtime import choose_runtime
-from tracemill.launch.plan.slurm import job_options
 from tracemill.launch.plan.topology import PlannedServer, Ports, Site, Topology
 from tracemill.launch.servers import Servers
 from tracemill.launch.slurm import SlurmGroup
@@ -31,9 +29,6 @@ class Outlook(NamedTuple):
 
 def show_launch(servers: Servers) -> Outlook:
     topology = servers.topology
-    if topology.launch.slurm:
-        say(f"Job:      {shlex.join(['sbatch', *job_options(topology.launch)])}")
-        say("What depends on the nodes' GPUs or memory is chosen again on them, once the job runs.")
     if topology.launch.image:
         say(f"Image:    {topology.launch.image}")
     if drafter := topology.drafter:
@@ -41,14 +36,24 @@ def show_launch(servers: Servers) -> Outlook:
     contexts = []
     refusals: list[str] = []
     for group in servers.groups:
+        if isinstance(group, SlurmGroup):
+            _show_job(group, refusals)
         planned = _planned(topology, group, refusals)
         shown: set[str] = set()
         for replica, server in enumerate(planned):
             _show_server(topology, server, replica, group.host_names, shown)
         processes = [process for server in planned for process in server]
-        refusals += _show_fit(topology, processes, group.host_names)
+        refusals += _show_fit(group, processes)
         contexts += [int(number(process.flags, "context_length")) for process in processes]
     return Outlook(min(filter(None, contexts), default=None), list(dict.fromkeys(refusals)))
+
+
+def _show_job(group: SlurmGroup, refusals: list[str]) -> None:
+    try:
+        say(f"Job:      {shlex.join(['sbatch', *group.sbatch_options()])}")
+    except TracemillError as error:
+        refusals.append(f"A launch would be refused. {error}")
+    say("What depends on the nodes' GPUs or memory is chosen again on them, once the job runs.")
 
 
 def _planned(topology: Topology, group: HostGroup | SlurmGroup, refusals: list[str]) -> list[PlannedServer]:
@@ -135,18 +140,17 @@ def _listed(noun: str, items: list[str]) -> str:
     return f"{noun}s {', '.join(items)}"
 
 
-def _show_fit(topology: Topology, processes: list[PlannedProcess], host_names: list[str]) -> list[str]:
+def _show_fit(group: HostGroup | SlurmGroup, processes: list[PlannedProcess]) -> list[str]:
     """Returns the refusals."""
     styles: dict[str, str] = {}  # by line, so that what holds for all replicas is said once
     refusals = []
     for process in processes:
-        fit = assess(topology.demand, process, processes)
-        host = host_names[process.host]
+        fit = group.preparation.fit_of(process, processes)
+        host = group.host_names[process.host]
         prefix = f"{host}: " if host else ""
         styles |= {prefix + note: "" for note in fit.notes}
         styles |= {prefix + warning: "yellow" for warning in fit.warnings}
-        if not (topology.launch.slurm and fit.lacks_memory):  # the nodes' memory is not the login node's
-            refusals += [f"A launch on {host or 'this host'} would be refused. {problem}" for problem in fit.problems]
+        refusals += [f"A launch on {host or 'this host'} would be refused. {problem}" for problem in fit.problems]
     for line, style in styles.items():
         say(line, style)
     return refusals

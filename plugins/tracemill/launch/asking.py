@@ -62,7 +62,7 @@ class Asker:
         if runtime.python == self.survey.cpu_python and not installs:
             return Site(self.survey, runtime)
         if runtime.image and not self.host.call(images.has_engine, runtime.image):
-            return Site(self.survey, runtime)
+            return Site(self.survey, runtime, lacks_engine=True)
         return Site(self.survey, runtime, resolve=self._parse)
 
     def _with_devices(self, runtime: Runtime) -> Site:

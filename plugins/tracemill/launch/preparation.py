@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 
 from tracemill.errors import FatalError, UsageError
@@ -11,7 +12,7 @@ from tracemill.launch.agent.survey import Survey
 from tracemill.launch.agent.weights import HubModel
 from tracemill.launch.asking import Asker
 from tracemill.launch.drafter_copies import copy_drafter
-from tracemill.launch.plan.fit import assess
+from tracemill.launch.plan.fit import Fit, assess
 from tracemill.launch.plan.process import PlannedProcess
 from tracemill.launch.plan.topology import PlannedServer, Topology
 from tracemill.launch.reach.hosts import Host
@@ -35,6 +36,7 @@ class Preparation:
         self._processes: list[PlannedProcess] = []
         self._lock = threading.Lock()
         self._said: set[str] = set()
+        self.lacks_engine = False  # `plan` has found a login node that can't run the image
 
     def plan(self, surveys: Sequence[Survey], stop: threading.Event, installs: bool = True) -> list[PlannedServer]:
         """The servers, with flags that the SGLang on each host has judged. No weights are downloaded."""
@@ -43,18 +45,25 @@ class Preparation:
         for host, survey in zip(self._hosts, surveys, strict=True):
             asker = Asker(self._topology, host, survey, small_files, stop)
             sites.append(asker.login_site(installs) if self._on_login_node else asker.site(installs))
+        self.lacks_engine = sites[0].lacks_engine
         servers = self._topology.plan_servers(sites)
         self._processes = [process for server in servers for process in server]
         return servers
+
+    def fit_of(self, process: PlannedProcess, group: Sequence[PlannedProcess]) -> Fit:
+        """`group` has all the planned processes."""
+        fit = assess(self._topology.demand, process, group)
+        if self._on_login_node and fit.lacks_memory:  # the nodes' memory is not the login node's
+            return replace(fit, problems=[])
+        return fit
 
     def check_fit(self) -> None:
         """Check all processes at once. Replicas that don't all fit are a mistake, not a reason to run on fewer."""
         sentences = []
         for process in self._processes:
             host = self._hosts[process.host]
-            fit = assess(self._topology.demand, process, self._processes)
-            is_unknown = self._on_login_node and fit.lacks_memory  # the nodes' memory is not the login node's
-            if fit.problems and not is_unknown:
+            fit = self.fit_of(process, self._processes)
+            if fit.problems:
                 raise (UsageError if fit.has_wrong_flag else FatalError)(host.said(" ".join(fit.problems)))
             sentences += [(logging.INFO, host.said(note)) for note in fit.notes]
             sentences += [(logging.WARNING, host.said(warning)) for warning in fit.warnings]

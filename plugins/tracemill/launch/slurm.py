@@ -8,7 +8,7 @@ from tracemill.dataset.runs.figures import duration
 from tracemill.digest import digest
 from tracemill.errors import FatalError, Stopped, TracemillError, UsageError
 from tracemill.launch.address import Address
-from tracemill.launch.agent import images, slurm
+from tracemill.launch.agent import slurm
 from tracemill.launch.agent.slurm import Job
 from tracemill.launch.agent.survey import Survey, survey
 from tracemill.launch.groups import HostGroup
@@ -65,6 +65,13 @@ class SlurmGroup:
     def surveys(self) -> list[Survey]:
         """What the nodes are expected to have."""
         return expected_nodes(self._topology.launch, self._login.call(survey))
+
+    def sbatch_options(self) -> list[str]:
+        """Those of the first submission, with the CPUs and memory that go with the job's GPUs."""
+        launch = self._topology.launch
+        assert launch.slurm
+        options = job_options(launch)
+        return [*options, *self._login.call(slurm.full_share, options, launch.slurm.gpus)]
 
     def locate(self, replica: int, waiting: Waiting, revive: bool) -> Address:
         while True:
@@ -159,8 +166,7 @@ class SlurmGroup:
         """So that a mistake doesn't cost a wait in the queue, nor a download the job's time."""
         servers = self.preparation.plan(self.surveys(), stop)
         self.preparation.check_fit()
-        image = servers[0][-1].runtime.image
-        if image and not self._login.call(images.has_engine, image):
+        if self.preparation.lacks_engine:
             log.info("The login node can't run the image, so the flags are checked and the model fetched in the job.")
             return
         self.preparation.fetch(servers[0][-1], stop)

@@ -167,7 +167,7 @@ def test_a_transfer_engine_that_does_not_load_is_refused_before_any_download(exa
     project = example(
         "deepseek-v4-flash", "H200", args={"disaggregation_mode": "decode"}, env=env, replicas=1, cookbook=False
     )
-    assert re.search("libcudart.so.12.*mooncake-transfer-engine-cuda13", verdict(project).problems)
+    assert re.search("libcudart.so.12.*libibverbs1.*mooncake-transfer-engine-cuda13", verdict(project).problems)
 
 
 def in_sglang(question, given=None):

@@ -114,6 +114,11 @@ def test_a_job_gets_as_much_of_its_gpus_share_of_the_node_as_it_may(remote, host
     assert not slurm.jobs()
 
 
+def test_check_shows_the_cpus_and_memory_that_a_job_would_ask_for(remote, hosts, slurm):
+    output = cli("check", remote(["login"], slurm={"gpus": 2}).path)
+    assert "--gres=gpu:2 --cpus-per-task=8 --mem=32000M\n" in output and not slurm.jobs()
+
+
 @pytest.mark.lengthy
 def test_a_job_waits_out_maintenance(remote, slurm, caplog, monkeypatch):
     caplog.set_level("INFO")

@@ -45,6 +45,7 @@ CALLS: tuple[Callable[..., Any], ...] = (
     slurm.claim_job,
     slurm.renew_job_claims,
     slurm.release_job_claim,
+    slurm.full_share,
     slurm.submit,
     slurm.release_job,
     slurm.last_logs,

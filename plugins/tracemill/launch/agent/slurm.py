@@ -124,6 +124,15 @@ def release_job_claim(key: str, owner: str) -> None:
     _claims(home.folder("jobs", key)).release(owner)
 
 
+def full_share(options: list[str], gpus: int) -> list[str]:
+    """The options that `submit` adds at its first try."""
+    return allocation.share_options(_nodes_for(gpus), gpus, allocation.SHARES[0], options, os.environ)
+
+
+def _nodes_for(gpus: int) -> str:
+    return _ask("sinfo", "--Node", f"--format={allocation.NODE_FORMAT}") if gpus else ""
+
+
 def submit(key: str, model: str, options: list[str], gpus: int) -> None:
     """Submit a job, unless one with this key is queued or running. One that asks too much is replaced."""
     folder = home.folder("jobs", key)
@@ -132,7 +141,7 @@ def submit(key: str, model: str, options: list[str], gpus: int) -> None:
         if last and not last.asks_too_much:
             return
         name = f"tracemill-{secrets.token_hex(6)}"
-        nodes = _ask("sinfo", "--Node", f"--format={allocation.NODE_FORMAT}") if gpus else ""
+        nodes = _nodes_for(gpus)
         for share in [share for share in allocation.SHARES if last is None or share < last.share]:
             sizes = allocation.share_options(nodes, gpus, share, options, os.environ)
             try:

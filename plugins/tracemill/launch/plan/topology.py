@@ -59,6 +59,7 @@ class Site:
     runtime: Runtime
     commands: list[ShippedCommand] = field(default_factory=list)  # for the model on its GPUs
     resolve: Resolve = lambda process: None
+    lacks_engine: bool = False  # it is a login node that can't run the image
 
 
 # The processes behind one address. The first is the head, which answers there. The others start and stop with it.

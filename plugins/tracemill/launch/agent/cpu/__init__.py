@@ -75,7 +75,6 @@ def install(stop: threading.Event | None = None, disaggregated: bool = False) ->
             _install(folder, stop)
             if disaggregated and not (folder / "disaggregates").exists():
                 _run("the router and the transfer engine", _install_command(_FOR_PREFILL_AND_DECODE), stop)
-                _require_transfer_engine(stop)
                 (folder / "disaggregates").touch()
             return
         if not said:
@@ -83,17 +82,6 @@ def install(stop: threading.Event | None = None, disaggregated: bool = False) ->
             said = True
         stop.wait(0.2)
     raise Stopped
-
-
-def _require_transfer_engine(stop: threading.Event) -> None:
-    """Its wheel lacks a system library, and SGLang would report the wheel itself as missing."""
-    result = processes.run([str(python()), "-c", "import mooncake.engine"], stop)
-    if result.returncode:
-        why = "".join(result.stderr.splitlines()[-1:])
-        raise FatalError(
-            f"The transfer engine for prefill and decode does not load ({why}). It needs the system's "
-            "libibverbs: on Debian or Ubuntu, run apt-get install libibverbs1."
-        )
 
 
 def _uv() -> list[str]:

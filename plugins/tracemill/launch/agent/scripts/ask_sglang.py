@@ -145,8 +145,9 @@ def _import_transfer_engine() -> None:
         importlib.import_module("mooncake.engine")
     except ImportError as error:
         raise RuntimeError(
-            f"the transfer engine for prefill and decode does not load ({error}). It needs the system's libibverbs, "
-            "and the wheel for SGLang's CUDA, which is mooncake-transfer-engine-cuda13 for SGLang 1.0."
+            f"the transfer engine for prefill and decode does not load ({error}). It needs the system's libibverbs: "
+            "on Debian or Ubuntu, run apt-get install libibverbs1. On GPUs, it also needs the wheel for SGLang's CUDA, "
+            "which is mooncake-transfer-engine-cuda13 for SGLang 1.0."
         ) from None
 
 
