@@ -40,6 +40,7 @@ class Asker:
     stop: threading.Event
     _ready: list[Interpreter] = field(default_factory=list, init=False)
     _paths: dict[str, str] = field(default_factory=dict, init=False)
+    _asked: list[str] = field(default_factory=list, init=False)  # the questions' keys
 
     def site(self, installs: bool) -> Site:
         """The host as its SGLang sees it. Without `installs`, our CPU runtime is neither installed nor asked."""
@@ -65,6 +66,11 @@ class Asker:
             return Site(self.survey, runtime, lacks_engine=True)
         return Site(self.survey, runtime, resolve=self._parse)
 
+    def forget_failures(self) -> None:
+        """After a refusal, whose cause the user may mend at once."""
+        if self._asked:
+            self.host.call(resolver.forget_failures, self._asked)
+
     def _with_devices(self, runtime: Runtime) -> Site:
         launch = self.topology.launch
         survey = self.survey
@@ -80,6 +86,7 @@ class Asker:
                 raise
             raise FatalError(f"{error} The host seems to have a GPU, since {sign}. {_ON_THE_CPU}") from None
         if not devices.count and sign and launch.args.get("device") != "cpu":
+            self.forget_failures()
             raise FatalError(
                 self.host.said(
                     f"SGLang {devices.version} sees no GPU, though the host seems to have one: {sign}. Check the "
@@ -129,6 +136,7 @@ class Asker:
         survey = self.survey
         depends_on = [[gpu.uuid for gpu in survey.gpus], survey.variables, self.topology.model.parts["config"]]
         key = digest(interpreter, question, arguments, depends_on)
+        self._asked.append(key)
         return msgspec.convert(self.host.call(resolver.ask, interpreter, question, arguments, key, self.stop), answer)
 
     def _make_ready(self, interpreter: Interpreter) -> None:

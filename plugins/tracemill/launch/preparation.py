@@ -41,13 +41,15 @@ class Preparation:
     def plan(self, surveys: Sequence[Survey], stop: threading.Event, installs: bool = True) -> list[PlannedServer]:
         """The servers, with flags that the SGLang on each host has judged. No weights are downloaded."""
         small_files = partial(self.fetch, stop=stop, with_weights=False)
-        sites = []
-        for host, survey in zip(self._hosts, surveys, strict=True):
-            asker = Asker(self._topology, host, survey, small_files, stop)
-            sites.append(asker.login_site(installs) if self._on_login_node else asker.site(installs))
+        hosts = zip(self._hosts, surveys, strict=True)
+        askers = [Asker(self._topology, host, survey, small_files, stop) for host, survey in hosts]
+        sites = [asker.login_site(installs) if self._on_login_node else asker.site(installs) for asker in askers]
         self.lacks_engine = sites[0].lacks_engine
         servers = self._topology.plan_servers(sites)
         self._processes = [process for server in servers for process in server]
+        if any(self.fit_of(process, self._processes).problems for process in self._processes):
+            for asker in askers:
+                asker.forget_failures()
         return servers
 
     def fit_of(self, process: PlannedProcess, group: Sequence[PlannedProcess]) -> Fit:

@@ -1,12 +1,15 @@
 """The flags that a recipe leaves open are chosen from SGLang's cookbook, or from the model's size."""
 
 import json
+import os
 import sys
+import time
 
 import pytest
 
 from tests.support.project import ROOT, cli, verdict
 from tracemill.errors import FatalError
+from tracemill.launch.agent import control, processes
 from tracemill.launch.agent.folder import ServerFolder
 from tracemill.launch.plan.process import Origin
 
@@ -199,6 +202,59 @@ def test_sglang_is_asked_again_only_after_it_or_its_variables_have_changed(sized
     assert caplog.text.count("own resolver") == 2
     monkeypatch.setenv("SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN", "1")
     assert project.head() and caplog.text.count("own resolver") == 3
+
+
+@pytest.mark.parametrize("kind", ["RuntimeError", "OSError"])
+def test_later_tasks_plan_the_server_that_a_passing_failure_has_led_to(cookbook, sized, own_home, kind):
+    def an_hour_later():
+        for path in own_home.glob("servers/.answers/*"):
+            os.utime(path, (time.time() - 3600,) * 2)
+        return project.head()
+
+    cookbook((FAST, {}))
+    project = sized(100)
+    (trouble := project.folder / "resolver-trouble").write_text(f"{kind} moe_runner_backend")
+    first = project.head()
+    trouble.unlink()
+    assert not first.command and project.head().identity == first.identity
+    control.claim(first.identity, "a data set", None)
+    assert an_hour_later().identity == first.identity
+    control.release_claims(first.identity, ["a data set"])
+    assert an_hour_later().command
+
+
+def test_tasks_that_ask_at_once_go_by_the_answer_that_came_first(cookbook, sized, monkeypatch):
+    def run_while_another_task_plans(command, *arguments, **options):
+        result = run(command, *arguments, **options)
+        if "fast" in command:
+            monkeypatch.setattr(processes, "run", run)
+            (project.folder / "resolver-trouble").write_text("RuntimeError moe_runner_backend")
+            others.append(project.head().identity)
+        return result
+
+    cookbook((FAST, {}))
+    project, run, others = sized(100), processes.run, []
+    monkeypatch.setattr(processes, "run", run_while_another_task_plans)
+    assert [project.head().identity] == others
+
+
+def test_a_passing_failure_that_refuses_a_launch_is_not_held_against_the_next(sized, nvidia_smi):
+    nvidia_smi(1)
+    project = sized(1)
+    (trouble := project.folder / "resolver-trouble").write_text("RuntimeError model_path")
+    assert "the device is busy" in verdict(project).problems
+    trouble.unlink()
+    assert not verdict(project).problems
+
+
+def test_a_driver_that_was_mended_is_seen_at_once(sized, nvidia_smi, monkeypatch):
+    nvidia_smi(1)
+    project = sized(1)
+    monkeypatch.setenv("DEVICES", "0")
+    with pytest.raises(FatalError, match="sees no GPU"):
+        project.head()
+    monkeypatch.delenv("DEVICES")
+    assert project.head().gpus
 
 
 def test_a_host_with_amds_gpus_runs_on_them(sized, nvidia_smi, tmp_path):

@@ -20,6 +20,7 @@ CALLS: tuple[Callable[..., Any], ...] = (
     environment.make_ready,
     images.has_engine,
     resolver.ask,
+    resolver.forget_failures,
     weights.read_small_files,
     weights.list_weights,
     weights.check_weights,

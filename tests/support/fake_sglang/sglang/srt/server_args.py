@@ -1,6 +1,9 @@
 """A parser and a resolver of SGLang's shape. tests/launch/plan/test_real_resolver.py has the real ones."""
 
+import builtins
+import os
 import random
+from pathlib import Path
 from types import SimpleNamespace
 
 DP_ATTENTION_HANDSHAKE_PORT_DELTA = 13
@@ -41,6 +44,11 @@ class ServerArgs(SimpleNamespace):
         return cls(**defaults | {name: value for name, value in vars(given).items() if value is not None})
 
     def check_server_args(self):
+        trouble = Path(os.environ["SCRIPTED"]).with_name("resolver-trouble")  # an exception's name, and a flag it needs
+        if trouble.exists():
+            kind, flag = trouble.read_text().split()
+            if hasattr(self, flag):
+                raise getattr(builtins, kind)("the device is busy")
         if self.tp_size % self.attn_dp_size:
             raise ValueError("attn_dp_size must divide tp_size")
 
