@@ -116,7 +116,7 @@ def test_a_torn_write_that_the_store_reports_as_a_success_is_mended(s3, opaque_t
 
 @pytest.mark.parametrize("part", [1, 2])
 def test_a_torn_part_of_a_very_large_file_is_mended(s3, tmp_path, monkeypatch, part):
-    monkeypatch.setattr("tracemill.storage.s3._SINGLE_PUT_BYTES", 1000)
+    monkeypatch.setattr("tracemill.storage.s3.writes._SINGLE_PUT_BYTES", 1000)
     storage, data = open_storage(s3.uri), random.Random(0).randbytes((8 << 20) + 1000)
     (tmp_path / "shard").write_bytes(data)
     s3.relay.answers_when_cut = True

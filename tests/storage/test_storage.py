@@ -101,7 +101,7 @@ def test_expired_credentials_are_read_again(s3, tmp_path, monkeypatch):
         return refusing(client, "ExpiredToken", lambda r: b"old-key" in r.headers["Authorization"])
 
     storage = S3Storage(s3.uri, connect)
-    storage._client = connect()  # as it is after hours of use
+    storage._bucket._client = connect()  # as it is after hours of use
     file.write_text(f"[default]\naws_access_key_id={KEY}\naws_secret_access_key={SECRET}\n")
     storage.put("key", b"data")
     assert storage.get("key") == b"data"
@@ -126,7 +126,7 @@ def ignoring(*conditions):
 
 @pytest.mark.parametrize("ignored", [None, "IfMatch", "IfNoneMatch"])
 def test_a_store_without_conditional_writes_still_works_and_says_so(s3, caplog, monkeypatch, ignored):
-    monkeypatch.setattr("tracemill.storage.s3._SETTLE_SECONDS", 0)
+    monkeypatch.setattr("tracemill.storage.s3.writes._SETTLE_SECONDS", 0)
     storage = S3Storage(s3.uri, lambda: ignoring(ignored) if ignored else refusing_conditions())
     assert storage.create("key", b"1") and not storage.create("key", b"2")
     assert storage.replace("key", b"3", storage.get_tagged("key")[1]) and not storage.replace("key", b"4", "stale")
@@ -161,7 +161,9 @@ def racers(s3, monkeypatch, name):
         client.meta.events.register("before-send.s3.PutObject", before_the_first_write)
         return client
 
-    monkeypatch.setattr("tracemill.storage.s3.time", SimpleNamespace(sleep=until_both_have_written), raising=False)
+    monkeypatch.setattr(
+        "tracemill.storage.s3.writes.time", SimpleNamespace(sleep=until_both_have_written), raising=False
+    )
     return [S3Storage(s3.uri, connect) for _ in range(2)]
 
 
@@ -190,7 +192,7 @@ def test_a_write_that_another_has_built_on_has_won_on_a_store_that_ignores_condi
         if data == b"1":
             assert storage.replace("key", b"2", tag)
 
-    monkeypatch.setattr("tracemill.storage.s3.time", SimpleNamespace(sleep=meanwhile))
+    monkeypatch.setattr("tracemill.storage.s3.writes.time", SimpleNamespace(sleep=meanwhile))
     assert storage.create("key", b"1") and storage.get("key") == b"2"
 
 
