@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import re
 import shutil
@@ -6,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from tests.support.models import with_layers
-from tests.support.project import cli, questions
+from tests.support.project import ROOT, cli, questions
 from tracemill import pull
+from tracemill.dataset.versions.reader import open_version
 from tracemill.errors import FatalError, UsageError
 
 ALL = ["specforge", "speculators", "sft", "messages"]
@@ -166,6 +169,28 @@ def test_the_hidden_state_server_takes_as_many_gpus_as_generated_the_replies(pro
     project.set(model={"path": server.b.model}).attach(server).run()
     pulled = pull(project.recipe.uri, tmp_path / "in", "speculators")
     assert "--tensor-parallel-size 8 --pipeline-parallel-size 2" in " ".join(pulled.server) and pulled.server_gpus == 16
+
+
+@pytest.mark.parametrize(
+    ("flags", "gb", "dtype", "gpus"),
+    [
+        (None, {"model": 16.4}, "bfloat16", 1),
+        (None, {"model": 141}, None, 4),
+        (None, {"model-1": 300, "model-2": 295}, "bfloat16", 16),
+        (None, {"model": 47, "consolidated": 47}, "bfloat16", 1),
+        (None, {"consolidated": 94}, None, 2),
+        (None, {"model": 128}, "float32", 1),
+        ({"tool_call_parser": "qwen"}, {"model": 141}, None, 4),
+        ({"tp_size": 1, "device": "cpu"}, {"model": 141}, None, 4),
+        ({"tp_size": 8, "device": "cuda"}, {"model": 595}, None, 8),
+    ],
+)
+def test_unless_a_gpu_server_has_told_its_size_the_weights_give_it(flags, gb, dtype, gpus):
+    released = open_version(str(ROOT / "tests/data/format-1/out/sample")).manifest
+    model = released.model | {"weights": [{"name": name, "size": int(size * 1e9)} for name, size in gb.items()]}
+    servers = [replace(each, server=dataclasses.replace(each.server, flags=flags)) for each in released.servers]
+    manifest = replace(released, model=model | ({"stored_dtype": dtype} if dtype else {}), servers=servers)
+    assert manifest.training("in", manifest.splits).tp_size == gpus
 
 
 @pytest.mark.parametrize(("drafter", "layers"), [("dflash", [2, 6, 9, 12]), ("mtp", [12])])

@@ -24,6 +24,8 @@ QUARANTINED = "quarantine/part"
 LOW_SCORE = "low-score/part"
 DUPLICATED = "duplicates/part"
 
+_WEIGHT_BYTES_PER_GPU = 60 << 30
+
 
 class Latest(msgspec.Struct, frozen=True):
     version: str
@@ -139,7 +141,8 @@ class Manifest(msgspec.Struct, frozen=True):
 
     def training(self, folder: str, splits: Mapping[str, int], drafter: str = "eagle3") -> Training:
         """For the commands that train on a copy of this version's rows, with these `splits`, in `folder`."""
-        flags = next((session.server.flags for session in reversed(self.servers) if session.server.flags), {})
+        told = (session.server.flags or {} for session in reversed(self.servers))
+        flags = next((each for each in told if "tp_size" in each and each.get("device") != "cpu"), {})
         return Training(
             model=self.model["path"],
             commit=self.model["commit"],
@@ -147,7 +150,7 @@ class Manifest(msgspec.Struct, frozen=True):
             trust_remote_code=self.model["trust_remote_code"],
             tensors=self.model.get("tensors"),
             layers=self.model.get("layers"),
-            tp_size=flags.get("tp_size", 1),
+            tp_size=flags.get("tp_size") or _gpus_to_hold(self.model),
             pp_size=flags.get("pp_size", 1),
             folder=folder,
             splits=splits,
@@ -155,6 +158,19 @@ class Manifest(msgspec.Struct, frozen=True):
             draft_vocab_size=self.draft_vocab.size,
             drafter=drafter,
         )
+
+
+def _gpus_to_hold(model: dict[str, Any]) -> int:
+    """The fewest GPUs of 80 GB, in a power of two, that hold the weights and leave room to read one row."""
+    sizes = {file["name"]: file["size"] for file in model["weights"]}
+    # Mistral's repositories have the weights a second time, in files of this name.
+    weights = sum(size for name, size in sizes.items() if not name.startswith("consolidated")) or sum(sizes.values())
+    if model.get("stored_dtype") == "float32" and not model.get("stored_quantization"):
+        weights //= 2  # vLLM loads them in 16 bits
+    gpus = 1
+    while weights > gpus * _WEIGHT_BYTES_PER_GPU:
+        gpus *= 2
+    return gpus
 
 
 def measure(stream: BinaryIO) -> tuple[int, str]:
