@@ -13,7 +13,7 @@ from tracemill.launch.agent.slurm import Job
 from tracemill.launch.agent.survey import Survey, survey
 from tracemill.launch.groups import HostGroup
 from tracemill.launch.launcher import Task
-from tracemill.launch.plan.slurm import expected_nodes, job_options
+from tracemill.launch.plan.slurm import expected_nodes, gpus_per_node, job_options
 from tracemill.launch.plan.topology import Topology
 from tracemill.launch.preparation import Preparation
 from tracemill.launch.reach.hosts import Host
@@ -69,9 +69,8 @@ class SlurmGroup:
     def sbatch_options(self) -> list[str]:
         """Those of the first submission, with the CPUs and memory that go with the job's GPUs."""
         launch = self._topology.launch
-        assert launch.slurm
         options = job_options(launch)
-        return [*options, *self._login.call(slurm.full_share, options, launch.slurm.gpus)]
+        return [*options, *self._login.call(slurm.full_share, options, gpus_per_node(launch))]
 
     def locate(self, replica: int, waiting: Waiting, revive: bool) -> Address:
         while True:
@@ -159,8 +158,7 @@ class SlurmGroup:
 
     def _sbatch(self) -> None:
         launch = self._topology.launch
-        assert launch.slurm
-        self._login.call(slurm.submit, self._key, self._topology.model.path, job_options(launch), launch.slurm.gpus)
+        self._login.call(slurm.submit, self._key, self._topology.model.path, job_options(launch), gpus_per_node(launch))
 
     def _prepare_on_the_login_node(self, stop: threading.Event) -> None:
         """So that a mistake doesn't cost a wait in the queue, nor a download the job's time."""

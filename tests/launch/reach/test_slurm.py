@@ -99,6 +99,7 @@ def test_a_job_in_a_hidden_partition_is_seen_and_cancelled(remote, hosts, slurm)
     [
         ({"gpus": 2}, "8 32000M"),
         ({"gpus": 4, "partition": "less-memory"}, "4 16000M"),
+        not_in_ci({"args": {"gres": "gpu:2"}}, "8 32000M"),
         not_in_ci({"gpus": 4, "partition": "few-cpus"}, "8 32000M"),
         not_in_ci({"gpus": 4, "partition": "least-memory"}, "1 1000M"),
         not_in_ci({"gpus": 2, "args": {"cpus_per_gpu": 3, "mem_per_cpu": 500}}, "6 500M"),
