@@ -259,6 +259,7 @@ class Scripted:
         directives = set(re.findall(r"\[([a-z-]+)\]", text)) | ({b.always} if real else set())
         if real:
             self.requests.append({"rid": rid, "prompt": ids, "sampling": sampling, "text": text})
+            self.requests[-1]["salt"] = body.get("extra_key")
         self.asked_for.append(most)
         room, counted = min(b.context, b.flags.get("max_req_input_len", b.context) + 6), len(ids) + b.reserved
         if counted + most > room:

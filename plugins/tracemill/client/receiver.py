@@ -145,7 +145,8 @@ class Receiver:
                 self._note(len(reply.output_ids), since=began, began=began)
                 yield reply
                 return
-            async with aclosing(self._backend.stream(ask, None if self.in_parts else self.interval)) as pieces:
+            interval = None if self.in_parts else min(self.interval, ask.largest_piece or _LARGEST)
+            async with aclosing(self._backend.stream(ask, interval)) as pieces:
                 async for piece in pieces:
                     if started:
                         self._note(len(piece.output_ids), since=heard, began=began)

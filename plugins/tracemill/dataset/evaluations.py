@@ -60,6 +60,7 @@ class Prompts(msgspec.Struct, frozen=True):
 class Rival(msgspec.Struct, frozen=True):
     drafter: str
     gain: Estimate  # in acceptance length, on the same prompts
+    is_comparable: bool  # it drafts by the same algorithm, and as many tokens, so that a step costs about the same
 
 
 class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,6 +68,7 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
     version: str | None
     drafter: str
     drafter_id: str | None  # of its files. An attached server doesn't show them.
+    trained_on: str | None  # the version, if the user has named it
     flags: dict[str, Any]  # of the server
     prompts: dict[str, Prompts]  # by source
     overall: Acceptance
@@ -84,7 +86,7 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def beats_rival(self) -> bool:
-        return self.rival is not None and self.rival.gain.low > 0
+        return self.rival is not None and self.rival.is_comparable and self.rival.gain.low > 0
 
 
 def store_evaluation(storage: Storage, evaluation: Evaluation) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from msgspec.structs import replace
+
 from tracemill.dataset.evaluations import Estimate, Evaluation
 
 _MOST_DRAFTERS = 6  # as many as there are colours
@@ -31,7 +33,11 @@ class DrafterChart:
 def drafter_chart(evaluations: Sequence[Evaluation]) -> DrafterChart | None:
     last: dict[str, Evaluation] = {}
     for evaluation in reversed(evaluations):
-        last.setdefault(evaluation.drafter_id or evaluation.drafter, evaluation)
+        name = evaluation.drafter_id or evaluation.drafter
+        newest = last.setdefault(name, evaluation)
+        if newest.generate_with_it is None and evaluation.generate_with_it is not None:  # as a rival, it isn't timed
+            verdict = f"Timed on {evaluation.created:%Y-%m-%d}: {evaluation.verdict}"
+            last[name] = replace(newest, generate_with_it=evaluation.generate_with_it, verdict=verdict)
     shown = list(last.values())[:_MOST_DRAFTERS]
     if not shown:
         return None

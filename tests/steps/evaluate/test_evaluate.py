@@ -11,10 +11,11 @@ from tests.support.drafters import scripted_drafter, speculating, true_length
 from tests.support.pages import page, text_in
 from tests.support.project import Project, cli, last_user_turn, questions, wait_for
 from tracemill.dataset.evaluations import Estimate, Speed, all_evaluations
+from tracemill.dataset.versions.reader import open_version
 from tracemill.errors import Stopped, UsageError
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.evaluating import Order
-from tracemill.steps.evaluate import evaluate
+from tracemill.steps.evaluate import evaluate, speed
 from tracemill.steps.evaluate.advice import whether_to_generate
 from tracemill.steps.evaluate.report import report
 
@@ -81,6 +82,33 @@ def test_rows_that_an_earlier_version_trained_on_are_unseen_only_if_the_user_say
     assert sent == project.manifest.splits["validation"]
     with pytest.raises(UsageError, match="has no version 'v3'"):
         evaluated(project, version="v3")
+
+
+def test_a_rival_is_not_measured_on_the_rows_of_the_version_that_it_was_trained_on(tmp_path, model, server):
+    project = Project(tmp_path, model("qwen3")).attach(server).prompts(questions(60))
+    old, new = (str(scripted_drafter(tmp_path / f"v{n}", model("qwen3"), n / 4)) for n in (1, 2))
+    versions = [project.set(output={"validation_share": share}).run().version for share in (0, 0.2, 0.6)]
+    sizes = [
+        open_version(f"{project.recipe.uri}/versions/{name}").manifest.splits.get("validation") for name in versions
+    ]
+    project.launch()
+    assert evaluated(project, old, version=versions[1]).prompts["set"].sent == sizes[1]
+    assert evaluated(project, new, version=versions[2], against=old).prompts["set"].sent == sizes[1] < sizes[2]
+
+
+def test_copies_of_a_trained_prompt_are_never_unused_however_many_there_are(project, serve):
+    project.prompts([*["Question 1"] * 15, "QUESTION 1", "Question 2"])
+    project.set(sources=[{"path": "set.jsonl", "limit": 1}]).run()
+    assert evaluated(project.attach(serve(**speculating("/v1", 0.5)))).prompts["set"].sent == 1
+
+
+def test_only_servers_and_drafters_of_one_shape_are_compared(project, serve):
+    block = speculating("/v2", 0.1)
+    block["flags"] |= {"speculative_algorithm": "DFLASH"}
+    project.attach(serve(**speculating("/v1", 0.9)), serve(**block), serve(flags={"tp_size": 2}))
+    evaluation = evaluated(project.set(generate={"concurrency": 4}), against="/v2", seconds=0.3)
+    assert evaluation.rival.gain.low > 0 and not evaluation.beats_rival
+    assert evaluation.generate_with_it is None and "the same parallel sizes" in evaluation.verdict
 
 
 def test_the_figures_are_those_of_each_part_source_and_position(project_for):
@@ -191,6 +219,9 @@ def test_each_attached_server_is_timed_by_itself(project, serve):
     evaluation = evaluated(project, seconds=1)
     assert plain.most_running == drafting.most_running == 6  # the slots, and a run's queue behind them
     assert evaluation.speed_with.full_load.value > 0 and evaluation.speed_without.low_load.value > 0
+    salts = [request["salt"] for request in plain.requests if request["salt"]]
+    assert len(set(salts)) == len(salts) >= 6
+    assert max(request["sampling"].get("stream_interval", 0) for request in plain.requests) <= 64
     assert re.search(r"times as many +\d", "\n".join(report(evaluation)))
 
 
@@ -209,8 +240,9 @@ def test_the_full_load_decides_whether_to_generate_with_it(full_load, words):
     assert words in verdict and is_faster is verdict.startswith("Generate")
 
 
-def test_no_speed_is_given_for_a_server_that_others_use(published):
+def test_no_speed_is_given_for_a_server_that_others_use(published, monkeypatch):
     project, server = published
+    monkeypatch.setattr(speed, "_IDLE_SECONDS", 0.5)
     server.running["another's"] = threading.Event()
     evaluation = evaluated(project, seconds=1)
     assert evaluation.speed_with is None and "others were using the server" in evaluation.verdict
@@ -231,8 +263,8 @@ def test_it_launches_with_each_drafter_and_without_and_leaves_no_server(tmp_path
     assert "No server is running" in cli("server", "status")
 
     shown = page(project.storage)
-    assert re.search(r"● old .* 1\.\d\d ± .* ● new .* [23]\.\d\d ± .*enerate with it", text_in(shown))
-    old, new = map(float, re.findall(r'<b style="left: ([\d.]+)%', shown))
+    assert re.search(r"● new .* [23]\.\d\d ± .*enerate with it.* ● old .* 1\.\d\d ± ", text_in(shown))
+    new, old = map(float, re.findall(r'<b style="left: ([\d.]+)%', shown))
     assert 0 < old < 25 < 60 < new <= 100
 
 

@@ -53,6 +53,8 @@ class Ask(msgspec.Struct, frozen=True):
     rid: str
     vocab_size: int
     logprobs: bool = False
+    largest_piece: int | None = None  # of a stream, in ids
+    is_uncached: bool = False  # SGLang is to share none of its cache with other requests
 
 
 class IntervalIgnored(Exception):

@@ -122,7 +122,8 @@ class Sglang(Backend):
 
 
 def _body(ask: Ask) -> dict[str, Any]:
-    return {"input_ids": ask.prompt, "sampling_params": ask.sampling, "rid": ask.rid, "return_logprob": ask.logprobs}
+    body = {"input_ids": ask.prompt, "sampling_params": ask.sampling, "rid": ask.rid, "return_logprob": ask.logprobs}
+    return body | {"extra_key": ask.rid} if ask.is_uncached else body
 
 
 def sglang_reply(answer: Any, prompt: list[int], vocab_size: int) -> Piece:

@@ -15,7 +15,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from tracemill.client.pool import Pool
-from tracemill.dataset.evaluations import Evaluation, Prompts, Rival, Speed, store_evaluation
+from tracemill.dataset.evaluations import Evaluation, Prompts, Rival, Speed, all_evaluations, store_evaluation
 from tracemill.dataset.runs.results import Staged
 from tracemill.dataset.versions.reader import Version, all_versions, latest_version, successor
 from tracemill.errors import FatalError, Stopped, TracemillError, UsageError, suggestion
@@ -25,10 +25,12 @@ from tracemill.recipe.connections import Connections
 from tracemill.recipe.evaluating import Order
 from tracemill.steps.evaluate import acceptance
 from tracemill.steps.evaluate.advice import lines_for_more, whether_to_generate
+from tracemill.steps.evaluate.entrants import Entrant, entrant_of, versions_for
 from tracemill.steps.evaluate.held_out import HeldOut, held_out, with_later_turns
 from tracemill.steps.evaluate.replies import Reply, answer_all
 from tracemill.steps.evaluate.serving import Attached, Setup
 from tracemill.steps.evaluate.speed import Unmeasured, measure_speed
+from tracemill.steps.evaluate.summary import Measured, summary
 from tracemill.steps.prepare import prepare
 from tracemill.steps.run import Run
 from tracemill.steps.stage import stage
@@ -36,45 +38,41 @@ from tracemill.storage import Storage, open_storage
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class _Measured:
-    replies: list[Reply]
-    flags: dict[str, Any]
-    speed: Speed | str  # or why there is none
+_WAY_OF_DRAFTING = ("speculative_algorithm", "speculative_num_draft_tokens")
 
 
 def evaluate(recipe: Recipe, order: Order, connections: Connections, stop: threading.Event | None = None) -> Evaluation:
     """Stores the result. All that can be refused without a server is refused before the first one starts."""
     begin = partial(_begin, recipe, connections, stop or threading.Event())
-    drafter = order.drafter
-    run = begin(drafter)
-    rival_run = begin(order.against) if order.against and recipe.server.launch else run
     storage = open_storage(recipe.uri, recipe.output.connection, connections)
-    version, trained_on = _versions(storage, order.version)
-    staged = _staged(run, more_rows=2 * order.rows)
-    prompts = _prompts(run, staged, version, trained_on, order.rows)
-
-    attached = None if recipe.server.launch else Attached(run)
-    setup = attached.with_drafter(drafter) if attached else Setup(run)
-    rival = attached.with_drafter(order.against) if attached and order.against else Setup(rival_run)
-    log.info("Evaluating %s on %s prompts", drafter, f"{len(prompts):,}")
-    measured = setup.use(partial(_measure, run, prompts, order.seconds))
-    evaluation = _evaluation(run, staged, version, drafter, measured, named=run)
-    store_evaluation(storage, evaluation)  # now too, since another start may fail, or take an hour
-
+    run = begin(order.drafter)
+    entrants = [entrant_of(storage, run, order.drafter, order.version)]
     if order.against:
-        log.info("Evaluating %s on the same prompts", order.against)
-        theirs = rival.use(partial(_measure, run, prompts, 0))
-        of_rival = _evaluation(run, staged, version, order.against, theirs, named=rival_run)
-        store_evaluation(storage, of_rival)
-        evaluation = replace(
-            evaluation, rival=Rival(of_rival.drafter, acceptance.gain(measured.replies, theirs.replies))
-        )
-    if isinstance(measured.speed, Speed):
-        plain = attached.without_a_drafter() if attached else Setup(begin(None))
-        evaluation = _compared(evaluation, measured.speed, _speed_without(plain, measured.replies, order.seconds))
-    log.info("Stored in %s", store_evaluation(storage, evaluation))
+        entrants.append(entrant_of(storage, begin(order.against), order.against, trained_on=None))
+    version, seen = versions_for(storage, order.version, entrants)
+    staged = _staged(run, more_rows=2 * order.rows)
+    prompts = _prompts(run, staged, version, seen, order.rows)
+    attached = None if recipe.server.launch else Attached(run)
+    setups = [attached.with_drafter(each.path) if attached else Setup(each.run) for each in entrants]
+
+    def measure(number: int, seconds: float) -> tuple[Measured, Evaluation]:
+        """Its figures are stored at once, since the next start may fail."""
+        log.info("Evaluating %s on %s prompts", entrants[number].path, f"{len(prompts):,}")
+        measured = setups[number].use(partial(_measure, run, prompts, seconds))
+        evaluation = summary(run, staged, version, entrants[number], measured)
+        log.info("Stored in %s", store_evaluation(storage, evaluation))
+        return measured, evaluation
+
+    theirs = measure(1, seconds=0)[0] if order.against else None
+    ours, evaluation = measure(0, order.seconds)
+    if theirs:
+        is_comparable = all(ours.flags.get(name) == theirs.flags.get(name) for name in _WAY_OF_DRAFTING)
+        rival = Rival(entrants[1].path, acceptance.gain(ours.replies, theirs.replies), is_comparable)
+        evaluation = replace(evaluation, rival=rival)
+    if isinstance(ours.speed, Speed):
+        plain = attached.without_a_drafter(like=ours.flags) if attached else Setup(begin(None))
+        evaluation = _compared(evaluation, ours.speed, _speed_without(plain, ours.replies, order.seconds))
+    store_evaluation(storage, evaluation)
     return evaluation
 
 
@@ -82,17 +80,6 @@ def _begin(recipe: Recipe, connections: Connections, stop: threading.Event, draf
     run = prepare(recipe.with_drafter(drafter), connections=connections, dry=True, stop=stop)
     run.stop = stop
     return run
-
-
-def _versions(storage: Storage, name: str | None) -> tuple[Version | None, list[Version]]:
-    """The version whose validation split is used, and those whose training splits the drafter may have seen."""
-    versions = all_versions(storage)
-    if name is None:
-        return latest_version(storage) or next(reversed(versions), None), versions
-    by_name = {version.name: version for version in versions}
-    if version := by_name.get(successor(storage, name) or name):
-        return version, [version]
-    raise UsageError(f"{storage.uri} has no version {name!r}. {suggestion(name, by_name, fallback='')}".strip())
 
 
 def _staged(run: Run, more_rows: int) -> dict[str, Staged]:
@@ -120,7 +107,7 @@ def _prompts(
     return prompts
 
 
-async def _measure(run: Run, prompts: Sequence[HeldOut], seconds: float, pool: Pool) -> _Measured:
+async def _measure(run: Run, prompts: Sequence[HeldOut], seconds: float, pool: Pool) -> Measured:
     flags = pool.up[0].session.server.flags or {}
     replies = await answer_all(run, pool, prompts)
     if not any(reply.stretches for reply in replies):
@@ -129,7 +116,7 @@ async def _measure(run: Run, prompts: Sequence[HeldOut], seconds: float, pool: P
         )
     if acceptance.acceptance(replies) is None:
         raise FatalError("The server's replies don't tell how many drafts it accepted. Upgrade SGLang.")
-    return _Measured(replies, flags, await _speed(replies, seconds, pool) if seconds else "it was not asked for")
+    return Measured(replies, flags, await _speed(replies, seconds, pool) if seconds else "it was not asked for")
 
 
 async def _speed(replies: Sequence[Reply], seconds: float, pool: Pool) -> Speed | str:
@@ -141,7 +128,7 @@ async def _speed(replies: Sequence[Reply], seconds: float, pool: Pool) -> Speed 
 
 def _speed_without(plain: Setup | None, replies: Sequence[Reply], seconds: float) -> Speed | str:
     if plain is None:
-        return "each attached server speculates. List one that doesn't in server.urls too, on the same kind of GPUs"
+        return "server.urls has no server that doesn't speculate and has the same parallel sizes"
     log.info("Timing the model without a drafter")
     try:
         return plain.use(partial(_speed, replies, seconds))
@@ -156,61 +143,3 @@ def _compared(evaluation: Evaluation, with_it: Speed, without: Speed | str) -> E
         return replace(evaluation, verdict=f"The speed without the drafter was not measured: {without}.")
     is_faster, verdict = whether_to_generate(with_it, without)
     return replace(evaluation, speed_without=without, generate_with_it=is_faster, verdict=verdict)
-
-
-def _evaluation(
-    run: Run, staged: dict[str, Staged], version: Version | None, drafter: str, measured: _Measured, *, named: Run
-) -> Evaluation:
-    """`named` is the run that has this drafter, if one was launched."""
-    replies, flags, speed = measured.replies, measured.flags, measured.speed
-    overall = acceptance.acceptance(replies)
-    assert overall
-    spec = named.settings.model.drafter
-    sources = {source.label: source for source in run.recipe.sources}
-
-    def more_of(label: str) -> list[str]:
-        sampling = run.settings.model.of(label).sampling
-        is_greedy = sampling["temperature"] == 0 or sampling["top_k"] == 1
-        limit = run.settings.limits[label]
-        return lines_for_more(run.recipe, sources[label], staged[label], limit=limit, is_greedy=is_greedy)
-
-    prompts = _counted(replies)
-    return Evaluation(
-        created=datetime.now(UTC),
-        version=version.name if version else None,
-        drafter=spec.path if spec else drafter,
-        drafter_id=spec.id if spec else None,
-        flags={name: value for name, value in flags.items() if value is not None},
-        prompts=prompts,
-        overall=overall,
-        by_source=acceptance.by_source(replies),
-        by_part=acceptance.by_part(replies),
-        by_context=acceptance.by_context(replies),
-        by_position=acceptance.by_position(replies, drafts=flags.get("speculative_num_steps") or 0),
-        weak_sources={label: more_of(label) for label in acceptance.weak_sources(replies)},
-        speed_with=speed if isinstance(speed, Speed) else None,
-        verdict=f"The speed was not measured: {speed}." if isinstance(speed, str) else "",
-        notes=_notes(run, prompts, flags),
-    )
-
-
-def _counted(replies: Sequence[Reply]) -> dict[str, Prompts]:
-    sent = Counter((reply.source, reply.held_out.origin) for reply in replies)
-    left_out = Counter(reply.source for reply in replies if not reply.stretches)
-    return {source: Prompts(origin, count, left_out[source]) for (source, origin), count in sent.items()}
-
-
-def _notes(run: Run, prompts: dict[str, Prompts], flags: dict[str, Any]) -> list[str]:
-    notes = []
-    if flags.get("device") == "cpu":
-        notes.append("This server runs on a CPU, which shows acceptance but no speed-up.")
-    if penalised := [source for source in prompts if has_penalties(run.settings.model.of(source).sampling)]:
-        notes.append(
-            f"Replies with penalties can't be asked for in stretches, so those of {', '.join(penalised)} count for a "
-            "part or a range of contexts only where they lie within it."
-        )
-    if unmeasured := [source for source in run.recipe.samplings if source not in prompts]:
-        notes.append(f"Not measured, since all their prompts are in a training split: {', '.join(unmeasured)}.")
-    if counts := [f"{each.left_out:,} of {source}" for source, each in prompts.items() if each.left_out]:
-        notes.append(f"Left out, since the reply looped or had no room: {', '.join(counts)}.")
-    return notes

@@ -56,16 +56,19 @@ def held_out(
     train = _Split(trained_on, TRAIN)
     validation = _Split([version] if version else [], VALIDATION)
     listed = [_listed(storage, staged, train, validation) for staged in sources]
-    trained = (
-        _prompts(storage, staged, each.filter(each["trained"])) for staged, each in zip(sources, listed, strict=True)
-    )
-    questions = Counter(question_of(prompt.script) for prompts in trained for prompt in prompts)
+    trained = [each.filter(each["trained"]) for each in listed]
+    asked = {
+        prompt.id: question_of(prompt.script)
+        for staged, each in zip(sources, trained, strict=True)
+        for prompt in _prompts(storage, staged, each)
+    }
     # An opening that many rows have, such as "Hi", doesn't make them the same task.
-    seen = {question for question, count in questions.items() if count <= MANY_ROWS}
+    seen = {question for question, count in Counter(asked.values()).items() if count <= MANY_ROWS}
+    duplicated = pa.chunked_array([chunk for each in trained for chunk in each["loose"].chunks], pa.uint64())
 
     chosen = []
     for staged, each in zip(sources, listed, strict=True):
-        untrained = each.filter(pc.invert(each["trained"]))
+        untrained = each.filter(pc.invert(pc.is_in(each["loose"], duplicated)))
         for origin, candidates in (("validation", untrained.filter(untrained["validation"])), ("unused", untrained)):
             prompts = _in_seeded_order(storage, staged, candidates, at_once=2 * rows)
             unseen = (prompt for prompt in prompts if question_of(prompt.script) not in seen)

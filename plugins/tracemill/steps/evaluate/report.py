@@ -13,6 +13,8 @@ def report(evaluation: Evaluation) -> Iterator[str]:
     yield f"Acceptance length: {evaluation.overall.length} tokens for each step of the model (95% interval)"
     if rival := evaluation.rival:
         outcome = "It beats" if evaluation.beats_rival else "It doesn't beat"
+        if not rival.is_comparable:
+            outcome = "It drafts in another way, so only the speeds can say whether it beats"
         yield f"{outcome} {rival.drafter}: the difference on the same prompts is {rival.gain}."
     sources = [
         [*_cells(name, each), _ORIGINS[evaluation.prompts[name].origin]] for name, each in evaluation.by_source.items()

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 from dataclasses import dataclass
 from posixpath import normpath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tracemill.client.pool import Pool
 from tracemill.client.tasks import task_group
@@ -17,6 +17,7 @@ from tracemill.steps.run import Run
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.1
+_LAYOUT = ("device", "tp_size", "pp_size", "dp_size")
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,15 @@ class Attached:
             return [endpoint.session for endpoint in pool.up]
 
         self._run = run
-        self._drafters = {session.url: _drafter_of(session) for session in Setup(run).use(sessions)}
+        self._flags = {session.url: session.server.flags for session in Setup(run).use(sessions)}
+        self._drafters = {url: _drafter_of(flags) for url, flags in self._flags.items()}
 
-    def without_a_drafter(self) -> Setup | None:
-        return next((Setup(self._run, url) for url, drafter in self._drafters.items() if drafter == ""), None)
+    def without_a_drafter(self, like: dict[str, Any]) -> Setup | None:
+        """One that is spread over its devices as the server with these flags is."""
+        for url, flags in self._flags.items():
+            if flags and not self._drafters[url] and all(flags.get(name) == like.get(name) for name in _LAYOUT):
+                return Setup(self._run, url)
+        return None
 
     def with_drafter(self, path: str) -> Setup:
         for url, drafter in self._drafters.items():
@@ -79,9 +85,8 @@ class Attached:
         )
 
 
-def _drafter_of(session: Session) -> str | None:
+def _drafter_of(flags: dict[str, Any] | None) -> str | None:
     """Empty if the server doesn't speculate, and None if it doesn't tell."""
-    flags = session.server.flags
     if flags is None:
         return None
     if not (algorithm := flags.get("speculative_algorithm")):

@@ -13,6 +13,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from msgspec.structs import replace
+
 from tracemill.client.backends.faults import Busy, Fault, Refused
 from tracemill.client.pool import Pool
 from tracemill.client.pool.endpoint import Endpoint, Outage
@@ -25,8 +27,12 @@ from tracemill.steps.evaluate.replies import Reply, narrows_context
 log = logging.getLogger(__name__)
 
 _LONE_TOKENS = 64  # in each request of the low load, so that it meets many replies
+_LARGEST_PIECE = 64  # a full server answers each request far more slowly than the pace that sized a run's pieces
+_LATE_SECONDS = 120  # for which a piece is waited for
+_MOST_UNHEARD = 0.1  # of the streams. One that SGLang has retracted makes no tokens, and sends none.
 _SLICES = 6  # of the full load's time, each of which is a sample
 _LOOK_SECONDS = 0.02
+_IDLE_SECONDS = 60
 
 
 class Unmeasured(TracemillError):
@@ -42,6 +48,9 @@ class _Stream:
     def is_flowing(self) -> bool:
         return bool(self.heard) and not self.has_ended
 
+    def has_gone_on_since(self, moment: float) -> bool:
+        return len(self.heard) > 1 and self.heard[-1][0] > moment
+
     def tokens_between(self, start: float, end: float) -> float:
         """A piece's tokens were made evenly since the piece before."""
         tokens = float(sum(count for at, count in self.heard[:1] if start <= at < end))
@@ -56,25 +65,32 @@ class _Stream:
 async def measure_speed(pool: Pool, replies: Sequence[Reply], seconds: float) -> Speed:
     """Each of the two loads is timed for so many seconds."""
     replies = [reply for reply in replies if reply.stretches]
-    await _require_no_others(pool)
+    await _require_all_to_ourselves(pool)
     log.info("Timing one request at a time")
     low_load = await _low_load(pool.up[0], replies, seconds)
-    await _require_no_others(pool)
+    await _require_all_to_ourselves(pool)
     log.info("Timing a full server")
     full_load, requests = await _full_load(pool, replies, seconds)
+    await asyncio.gather(*(endpoint.abort_all() for endpoint in pool.up))
+    await _require_all_to_ourselves(pool)
     if not (low_load and full_load and full_load.value):
         raise Unmeasured("no tokens came in the time that was measured")
     return Speed(low_load, full_load, requests)
 
 
-async def _require_no_others(pool: Pool) -> None:
-    """A server's load lags a little, so requests that have just ended may still be in it."""
-    for _ in range(10):
+async def _require_all_to_ourselves(pool: Pool) -> None:
+    """Requests that have just ended stay in a server's load until its next step."""
+    if not all(server.up for server in pool.roster.states()):
+        raise Unmeasured("a server is down")
+    if not all(endpoint.window.tells_load for endpoint in pool.up):
+        raise Unmeasured("a router doesn't tell whether others use its servers. Attach to one of them")
+    deadline = time.monotonic() + _IDLE_SECONDS
+    while time.monotonic() < deadline:
         await asyncio.gather(*(endpoint.read_load() for endpoint in pool.up))
-        if pool.up and not pool.is_in_use:
+        if not pool.is_in_use:
             return
-        await asyncio.sleep(0.3)
-    raise Unmeasured("others were using the server" if pool.up else "the server went down")
+        await asyncio.sleep(0.2)
+    raise Unmeasured("others were using the server")
 
 
 def _places(replies: Sequence[Reply]) -> Iterator[tuple[Reply, int]]:
@@ -107,9 +123,7 @@ async def _full_load(pool: Pool, replies: Sequence[Reply], seconds: float) -> tu
         start = time.monotonic()
         end = start + seconds
         await asyncio.sleep(seconds)
-        # Tokens that were made before the end are still on their way. A request that was retracted sends none.
-        while time.monotonic() < end + seconds and any(each.is_flowing and each.heard[-1][0] < end for each in streams):
-            await asyncio.sleep(_LOOK_SECONDS)
+        await _until_heard_from(streams, after=end, patience=seconds)
         filling.cancel()
     edges = [start + seconds * number / _SLICES for number in range(_SLICES + 1)]
     slices = [(sum(each.tokens_between(a, b) for each in streams), b - a) for a, b in pairwise(edges)]
@@ -132,18 +146,33 @@ async def _keep_full(pool: Pool, replies: Sequence[Reply], streams: list[_Stream
 
 
 async def _until_no_more_begin(streams: Sequence[_Stream], patience: float) -> int:
+    """SGLang reads all the contexts that it has room for before it goes on with any. Returns their number."""
     most, since = 0, time.monotonic()
-    while not any(each.heard for each in streams) or time.monotonic() - since < patience:
+    while time.monotonic() - since < patience or not any(each.has_gone_on_since(since) for each in streams):
         await asyncio.sleep(_LOOK_SECONDS)
         if (flowing := sum(each.is_flowing for each in streams)) > most:
             most, since = flowing, time.monotonic()
     return max(most, 1)
 
 
+async def _until_heard_from(streams: Sequence[_Stream], *, after: float, patience: float) -> None:
+    """Tokens that were made before that time are still on their way. The last few streams get only `patience`."""
+    flowing = [each for each in streams if each.is_flowing]
+    while unheard := sum(each.is_flowing and each.heard[-1][0] < after for each in flowing):
+        waited = time.monotonic() - after
+        if unheard <= _MOST_UNHEARD * len(flowing) and waited > patience:
+            return
+        if waited > patience + _LATE_SECONDS:
+            raise Unmeasured(f"{unheard} of {len(flowing)} requests sent nothing for {waited:.0f} s")
+        await asyncio.sleep(_LOOK_SECONDS)
+
+
 async def _listen(stream: _Stream, endpoint: Endpoint, reply: Reply, after: int, most: int | None = None) -> None:
     try:
         async with endpoint.request() as rid:
             if ask := reply.ask(endpoint, rid, after=after, most=most):
+                # In a run, each request fills the KV pool with a context of its own.
+                ask = replace(ask, largest_piece=_LARGEST_PIECE, is_uncached=most is None)
                 async with aclosing(endpoint.generate(ask)) as pieces:
                     async for piece in pieces:
                         stream.heard.append((time.monotonic(), len(piece.output_ids)))
