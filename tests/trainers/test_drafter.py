@@ -1,13 +1,13 @@
-"""From prompts to a trained drafter: real SGLang, the exported files, and speculators' trainer, all on the CPU."""
+"""From prompts to a served drafter: real SGLang, the exported files and speculators' trainer, all on the CPU."""
 
 import itertools
 import json
-from pathlib import Path
+import subprocess
 
 import pytest
 
 from tests.e2e.conftest import SMOL
-from tests.support.project import Project
+from tests.support.project import TRACEMILL, Project
 from tracemill import pull
 
 pytestmark = [pytest.mark.slow, pytest.mark.lengthy, pytest.mark.timeout(1800)]
@@ -18,11 +18,18 @@ THINGS = (
     "a camera, a school, the sun, a boat, a garden, a telephone, a mountain, a hospital, a train, a book, an ocean, a "
     "bee, a battery, a museum, a horse, a window, a farm, a cloud, a guitar, a bank"
 )
-FOR_A_CPU = "--draft-attn-impl sdpa --loss-implementation eager --hidden-states-dtype float32 --num-workers 0"
-SCHEDULE = "--epochs 4 --lr 1e-3 --optimizer adamw --total-seq-len 256 --on-missing raise"
 
 
-def test_a_drafter_learns_to_predict_the_validation_split(trainers, prepare, tmp_path):
+def evaluate(recipe, drafter):
+    command = [TRACEMILL, "evaluate", recipe, "--drafter", drafter]
+    return json.loads(subprocess.check_output([*command, "--seconds", "0", "--json"]))
+
+
+def first_accepted(rounds):
+    return 1 - rounds[0] / sum(rounds)
+
+
+def test_sglang_accepts_as_many_drafts_as_the_trainers_own_model_gets_right(trainers, tmp_path):
     project = Project(tmp_path, SMOL).prompts(
         [ask.format(thing) for ask, thing in itertools.product(ASKS, THINGS.split(", "))]
     )
@@ -33,14 +40,21 @@ def test_a_drafter_learns_to_predict_the_validation_split(trainers, prepare, tmp
         output={"exports": ["speculators"], "validation_share": 0.15, "draft_vocab_size": 1000},
     ).run()
     pulled = pull(project.recipe.uri, tmp_path / "traces", "speculators")
-    extraction = json.loads(pulled.server[pulled.server.index("--speculative-config") + 1])
-    layers = extraction["draft_model_config"]["hf_config"]["eagle_aux_hidden_state_layer_ids"]
-    training = [*prepare(pulled.script), *FOR_A_CPU.split(), *SCHEDULE.split()]
-    output = trainers(Path(__file__).with_name("train.py"), json.dumps(layers), *training)
+    epochs = trainers.train(pulled, "--epochs 4 --lr 1e-3 --total-seq-len 256")
 
-    epochs = json.loads(output.splitlines()[-1])
     losses, accuracies = ([epoch[name] for epoch in epochs] for name in ("loss_epoch", "full_acc_0_epoch"))
     print(f"\nRows: {project.manifest.splits}\nepoch  validation loss  next-token accuracy")
     for number, (loss, accuracy) in enumerate(zip(losses, accuracies, strict=True)):
         print(f"{number:5}  {loss:15.2f}  {accuracy:19.1%}")
     assert losses[-1] < losses[1] < losses[0] and accuracies[-1] > accuracies[0] + 0.1
+
+    # The replies are greedy, so the server gives the validation split's tokens again.
+    checkpoint = tmp_path / pulled.checkpoint
+    expected = trainers.script("expect.py", checkpoint, tmp_path / "traces/validation/rows.jsonl")
+    evaluation = evaluate(project.path, checkpoint)
+    served = evaluation["by_position"][0]["accepted"]["value"]
+    right, wrong = first_accepted(expected["right"]), first_accepted(expected["next_layers"])
+    print(f"First drafts accepted: {served:.1%} served, {right:.1%} expected, {wrong:.1%} with the next layers")
+    print(f"Served: {evaluation['overall']}\nExpected rounds, by their accepted drafts: {expected}")
+    assert evaluation["overall"]["replies"] == project.manifest.splits["validation"]
+    assert served == pytest.approx(right, abs=0.05)
