@@ -84,6 +84,12 @@ def test_speculators_checkpoint_gets_sglangs_config_and_keeps_its_weights(tmp_pa
     assert json.loads(drafter.files["config.json"]) == drafter.config == expected
 
 
+@pytest.mark.parametrize(("is_used", "flags"), [(True, {"speculative_draft_window_size": 1023}), (False, {})])
+def test_a_window_in_sglangs_format_becomes_a_flag_too(tmp_path, is_used, flags):
+    save(tmp_path, SGLANG | {"sliding_window": 1024, "use_sliding_window": is_used})
+    assert read_drafter(tmp_path, TARGET).flags == flags
+
+
 def test_a_layer_with_full_attention_needs_no_window(tmp_path):
     save(tmp_path, with_layer(layer_types=["full_attention"], sliding_window=2048))
     assert read_drafter(tmp_path, TARGET).flags == {}

@@ -70,7 +70,7 @@ def for_sglang(config: Config, target: Config) -> Served:
         )
     if config.get("model_type") == "llama":  # other servers have other names for it
         config = config | {"architectures": [_LLAMA]}
-    return Served(config, {})
+    return Served(config, _window_flags(config))
 
 
 def _from_speculators(config: Config, target: Config) -> Served:
@@ -92,15 +92,20 @@ def _from_speculators(config: Config, target: Config) -> Served:
             "It has trained its own embedding, and SGLang would use the target's. "
             "Train it again without --embed-requires-grad."
         )
-    window = layer.get("sliding_window") if "sliding_attention" in (layer.get("layer_types") or ()) else None
     served = {k: v for k, v in layer.items() if k not in ("layer_types", "sliding_window", "use_sliding_window")}
     kept = ("draft_vocab_size", "target_hidden_size", "norm_before_fc", "fc_norm", "norm_output", "dtype")
     served |= {name: config[name] for name in kept if config.get(name) is not None}
     served |= {"architectures": [_LLAMA], "tie_word_embeddings": False}
     trained = _typed(config.get(_LAYER_IDS), list[int] | None) or _default_layers(target)
     served["eagle_config"] = {_LAYER_IDS: _layer_ids(trained, target)}
-    # speculators' window counts the token itself, and SGLang's only those before it.
-    return Served(served, {"speculative_draft_window_size": window - 1} if window else {})
+    return Served(served, _window_flags(layer))
+
+
+def _window_flags(layer: Config) -> dict[str, int]:
+    """SGLang reads no window from a config. A trainer's counts the token itself, and SGLang's only those before it."""
+    kinds, window = layer.get("layer_types"), _typed(layer.get("sliding_window"), int | None)
+    slides = "sliding_attention" in kinds if kinds else layer.get("use_sliding_window")
+    return {"speculative_draft_window_size": window - 1} if slides and window else {}
 
 
 def _default_layers(target: Config) -> list[int]:
