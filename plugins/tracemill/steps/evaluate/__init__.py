@@ -12,23 +12,14 @@ from msgspec.structs import replace
 
 from tracemill.client.pool import Pool
 from tracemill.dataset.evaluations import Evaluation, Rival, Speed, store_evaluation
-from tracemill.dataset.evaluations import Prompts as Prompts
-from tracemill.dataset.evaluations import all_evaluations as all_evaluations
 from tracemill.dataset.runs.results import Staged
 from tracemill.dataset.versions.reader import Version
-from tracemill.dataset.versions.reader import all_versions as all_versions
-from tracemill.dataset.versions.reader import latest_version as latest_version
-from tracemill.dataset.versions.reader import successor as successor
 from tracemill.errors import FatalError, Stopped, TracemillError, UsageError
-from tracemill.errors import suggestion as suggestion
-from tracemill.model.spec import has_penalties as has_penalties
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.evaluating import Order
 from tracemill.steps.evaluate import acceptance
-from tracemill.steps.evaluate.advice import lines_for_more as lines_for_more
 from tracemill.steps.evaluate.advice import whether_to_generate
-from tracemill.steps.evaluate.entrants import Entrant as Entrant
 from tracemill.steps.evaluate.entrants import entrant_of, versions_for
 from tracemill.steps.evaluate.held_out import HeldOut, held_out, with_later_turns
 from tracemill.steps.evaluate.replies import Reply, answer_all
@@ -38,7 +29,6 @@ from tracemill.steps.evaluate.summary import Measured, summary
 from tracemill.steps.prepare import prepare
 from tracemill.steps.run import Run
 from tracemill.steps.stage import stage
-from tracemill.storage import Storage as Storage
 from tracemill.storage import open_storage
 
 log = logging.getLogger(__name__)
