@@ -20,7 +20,8 @@ def report(evaluation: Evaluation) -> Iterator[str]:
         [*_cells(name, each), _ORIGINS[evaluation.prompts[name].origin]] for name, each in evaluation.by_source.items()
     ]
     yield from _table(["source", "length", "replies", "steps", "from"], sources)
-    for title, figures in (("part", evaluation.by_part), ("context", evaluation.by_context)):
+    parts = evaluation.by_part if "thought" in evaluation.by_part else {}
+    for title, figures in (("part", parts), ("context", evaluation.by_context)):
         yield from _table([title, "length", "replies", "steps"], [_cells(*each) for each in figures.items()])
     positions = [
         [str(number), f"{each.accepted:.1%}", f"{each.if_reached:.1%}" if each.if_reached else ""]
