@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.support import images
+from tests.support.drafters import scripted_drafter
 from tests.support.hosts import run
 from tests.support.hub import Hub
 from tests.support.project import ROOT, Project, cli, not_in_ci, wait_for
@@ -51,11 +52,12 @@ def in_image(built, tmp_path, monkeypatch):
     return make
 
 
-def test_a_gated_model_is_fetched_and_served_from_inside(in_image, built, model, own_home, tmp_path):
+def test_a_gated_model_is_fetched_and_served_with_its_drafter_from_inside(in_image, built, model, own_home, tmp_path):
     hub = Hub()
     hub.push("org/model", {path.name: path.read_bytes() for path in model("qwen3").iterdir()})
     hub.tokens["org/model"] = "hf_hush"
-    project = in_image("org/model")
+    drafter = scripted_drafter(tmp_path / "drafter", model("qwen3"))  # which the recipe doesn't mount
+    project = in_image("org/model").set(server={"launch": {"drafter": str(drafter)}})
     cli("run", project.path, env=os.environ | {"HF_ENDPOINT": hub.url, "HF_TOKEN": "hf_hush"})
     hub.shutdown()
     project.assert_matches(project.ledger(), 5)

@@ -126,6 +126,21 @@ def test_the_kimi_example_passes_the_resolver(example, gpu, fraction, least_pool
     assert least_pool < pool_of(fit.notes) < 1.2 * least_pool and not fit.problems and not fit.warnings
 
 
+def test_kimi_has_room_for_an_eagle3_drafter_too(example, tmp_path):
+    layer = {"hidden_size": 7168, "num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 163840}
+    config = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1, **layer}
+    (tmp_path / "drafter").mkdir()
+    (tmp_path / "drafter/config.json").write_text(
+        json.dumps(config | {"draft_vocab_size": 32000, "intermediate_size": 12288})
+    )
+    (tmp_path / "drafter/pytorch_model.bin").touch()
+    os.truncate(tmp_path / "drafter/pytorch_model.bin", int(3e9))
+    project = example("kimi-k25-ssh", "RTX", drafter="./drafter")
+    in_force, fit = project.head().in_force, verdict(project)
+    assert (in_force["speculative_algorithm"], in_force["max_running_requests"]) == ("EAGLE3", 128)
+    assert 145_000 < pool_of(fit.notes) < 160_000 and not fit.problems  # of 168,000 without it
+
+
 @pytest.mark.lengthy
 def test_kimi_is_refused_on_eight_h100s(example):
     assert "more GPUs than the 8 visible" in cli("check", example("kimi-k25-ssh", "H100").path, status=1)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.drafters import scripted_drafter
 from tests.support.project import TRACEMILL, cli, not_in_ci, questions, wait_for
 from tracemill.errors import TracemillError, UsageError
 from tracemill.launch.agent.slurm import _is_hopeless
@@ -54,6 +55,15 @@ def test_two_nodes_from_the_login_node_itself(remote, hosts, slurm):
     for start in project.starts():
         assert "--dist-init-addr 10.9.0.1:" in " ".join(start["argv"])
         assert not {"AWS_SECRET_ACCESS_KEY", "SGLANG_API_KEY"} & set(start["env"])
+    hosts.assert_nothing_is_left()
+
+
+def test_a_drafter_is_evaluated_in_one_job_and_the_plain_model_timed_in_another(remote, hosts, slurm, model, tmp_path):
+    drafter = scripted_drafter(tmp_path / "drafter", model("qwen3"), megabytes=3)
+    project = remote(["login"], slurm={}).set(generate={"concurrency": 4})
+    assert "times as many" in cli("evaluate", project.path, "--drafter", drafter, "--seconds", 1)
+    assert ["--speculative-algorithm" in start["argv"] for start in project.starts()] == [True, False]
+    assert not slurm.jobs()
     hosts.assert_nothing_is_left()
 
 

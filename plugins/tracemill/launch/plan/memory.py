@@ -76,7 +76,7 @@ def for_a_larger_pool(memory: Memory, flags: dict[str, Any]) -> dict[str, Any]:
     """Flags for weights that crowd the pool. SGLang keeps memory back for images and large prefill steps."""
     if memory.weights <= _CROWDED * memory.allowed or memory.unknown_saving:
         return {}
-    is_taken = flags.keys() & {"mem_fraction_static", "chunked_prefill_size", "speculative_algorithm"}
+    is_taken = flags.keys() & {"mem_fraction_static", "chunked_prefill_size"}
     if is_taken or layout(flags).attention_groups > 1:  # whose graphs need far more
         return {}
     fraction = round(1 - min(_MOST_RESERVE / memory.total, _RESERVED_SHARE), 3)
