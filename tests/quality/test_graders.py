@@ -40,7 +40,7 @@ def score():
         ("math", "The answer is -USD3.", "3", 0),
         ("math", "The answer is $9.81 million.", "9.808", None),
         ("math", "The answer is $9.83 million.", "9.808", 0),
-        ("math", "The answer is 57.14%.", "0.5710000000000001", None),
+        ("math", "The answer is 57.14%.", "0.5710000000000001", 1),
         ("math", "The answer is 58.14%.", "0.5710000000000001", 0),
         ("math", "I don't know.", "3", None),
         ("math", "7", "First add them all, and then take away the other 7", None),
@@ -60,6 +60,7 @@ def score():
         ("choice", "The answer is A or B.", "A", None),
         ("choice", "The answer is Berlin.", "B", None),
         ("choice", "A. One\nB. Two", "B", None),
+        ("choice", "It is option G:\n\nA: 5%; B: 7%; C: 9%", "G", None),
         ("choice", "The answer is A. No, wait: the answer is B.", "A", 0),
         ("choice", "\\boxed{A}\n\nQuestion: And which is next?\n\\boxed{B}", "B", None),
         ("math", "#### 4\n\nQ: What is 2 and 3?\n#### 5", "4", None),
@@ -194,3 +195,8 @@ def test_a_machine_that_stalls_does_not_make_a_right_answer_wrong(score):
     (stalling := threading.Thread(target=stall)).start()
     assert score("math", r"\boxed{(x+1)^{30}(x-1)^{30}\sin(x)^2+(x^2-1)^{30}\cos(x)^2}", "(x^2-1)^{30}") == 1
     stalling.join()
+
+
+def test_math_reads_the_scale_in_the_prompt(score):
+    assert score("math", "#### 5000", "5", "How many are there?") == 0
+    assert score("math", "#### 5000", "5", "How many are there, in thousands?") is None

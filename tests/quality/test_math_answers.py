@@ -100,6 +100,15 @@ def boxed(answer, reference):
         (r"\text{No solution}", r"\varnothing"),
         ("9", r"\mathrm{h}=9"),
         ("x = 9", "Solution is: $x=9$"),
+        ("0.1541", "0.154"),
+        ("0.25 or 25%", "0.25"),
+        ("₤1,200", "1200"),
+        ("9,000 - 1,500 = 7,500", "7500"),
+        (r"y = 3 \sin 2t", r"$y=3 \sin 2 t \mathrm{~cm}$"),
+        (r"1500\pi", r"$1,500 \pi \mathrm{N}-\mathrm{m}$"),
+        (r"\emptyset", r"No solution : $\oslash$"),
+        ("No", "No. Take $x = 1$ and $x = 2$."),
+        ("7", "The sides are 2 and 7. So the area is 7."),
     ],
 )
 def test_one_value_in_two_spellings_is_right(answer, reference):
@@ -147,6 +156,8 @@ def test_one_value_in_two_spellings_is_right(answer, reference):
         ("96ms", "97"),
         ("[1.46, 3.2]", "(1.5, 3.3)"),
         ("x^2 - 3 = 0", "x^2 - 2"),
+        ("0.1547", "0.154"),
+        ("Yes", "No. Take $x = 1$ and $x = 2$."),
     ],
 )
 def test_another_value_is_wrong_however_close_it_looks(answer, reference):
@@ -208,6 +219,12 @@ def test_another_value_is_wrong_however_close_it_looks(answer, reference):
         ("g(3) needs more work", "12"),
         (r"\text{stable}", "true"),
         (r"\text{no solution}", "0"),
+        ("12.54", "12.5"),
+        ("70.066524", "70.06652"),
+        ("147.89", "147.889"),
+        ("4333.34", "4333.333"),
+        ("0.25 or 30%", "0.25"),
+        ("Yes", "Yes, no"),
     ],
 )
 def test_what_only_the_question_could_settle_has_no_score(answer, reference):
@@ -255,6 +272,12 @@ def test_the_answer_is_found_however_it_is_marked(reply):
         "#### Step 36\nThat is hard to say.",
         "\\boxed{36}\nOn second thought, the answer is 35.",
         "\\boxed{}",
+        "We add them up.\nStep 36",
+        "We add them up.\nIt follows from Exhibit 36.",
+        "We add them up.\nThe data are those from 2036.",
+        "We add them up.\nThe sum is then divided by 36.",
+        "We add them up.\nIf the price is $36, then",
+        "We add them up.\nAt 36 units:",
         "",
     ],
 )
@@ -302,3 +325,53 @@ def test_a_reference_that_a_spreadsheet_may_mean_otherwise_never_fails_that_read
 )
 def test_a_rate_on_another_scale_gets_no_score(answer, reference, expected):
     assert score(rf"\boxed{{{answer}}}", reference) == expected
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "reference"),
+    [
+        ("Sales are in thousands. What is the total?", "$4,200,000", "4200"),
+        ("The table is in $'000. What is the total?", "4.2 million", "4200"),
+        ("It borrows $11 million. What does it cost?", "$11,122,222.22", "11.122"),
+        ("It has $2bn, and spends $300 million. What is left?", "1700", "1.7"),
+        ("What is the spread, in basis points?", "0.0037", "37"),
+        ("The rates are 5% and 8%. What is the spread in bps?", "3", "300"),
+        ("What is the spread?", "0.0037, which is so many basis points", "37"),
+        ("How many cents is that?", "3", "300"),
+        ("What percentage is red?", r"\frac{1}{4}", "25"),
+        ("What is the energy in kJ?", "52000", "52"),
+        ("What is the energy, in units of $10^5$ J?", "300000", "3"),
+        ("What is the result of the sale?", "a loss of $5", "-5"),
+        ("What is the result of the sale?", "(5)", "-5"),
+        ("By how much did sales decline?", "-5", "5"),
+        ("What is the difference between the two years?", "5", "-5"),
+        ("What is the change, in millions?", "a decrease of $5,000,000", "-5"),
+    ],
+)
+def test_an_amount_whose_scale_or_sign_the_words_explain_is_not_wrong(question, answer, reference):
+    assert score(f"The answer is {answer}.", reference, question=question) is None
+    assert score(f"The answer is {answer}.", "77", question=question) == 0
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "reference"),
+    [
+        ("Find x.", r"\boxed{-3}", "3"),
+        ("Find x.", r"\boxed{50}", "5"),
+        ("Find x.", r"\boxed{5000}", "5"),
+        ("Find x, to the nearest thousandth.", r"\boxed{5000}", "5"),
+        ("Sales are in thousands, and rose by 3%.", r"\boxed{50}", "5"),
+        ("Sales are in thousands.", r"\boxed{-5000}", "5"),
+        ("Sales are in thousands or millions.", "The answer is 5 million.", "5 thousand"),
+        ("Find the positive difference between the roots.", r"\boxed{-3}", "3"),
+        ("Find x.", r"Without loss of generality, f is decreasing. \boxed{3}", "-3"),
+        ("Find x.", r"The values decrease, so it is \boxed{-3}", "3"),
+    ],
+)
+def test_another_scale_or_sign_that_no_word_explains_is_wrong(question, reply, reference):
+    assert score(reply, reference, question=question) == 0
+
+
+@pytest.mark.parametrize(("asked", "expected"), [("in millions", 1), ("in thousands", None), ("in all", None)])
+def test_an_amount_on_the_scale_that_was_asked_for_is_right(asked, expected):
+    assert score("The answer is $6 million.", "6", question=f"What is the cost {asked}?") == expected

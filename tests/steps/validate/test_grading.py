@@ -2,13 +2,16 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.support.project import cli
 from tracemill.errors import FatalError, UsageError
+from tracemill.quality import grading
 
 SUMS = {"path": "set.jsonl", "reference_column": "answer", "grade": "exact"}
 
@@ -63,6 +66,20 @@ def test_a_filter_that_passes_few_trips_nothing_and_changes_without_a_server(pro
     assert len(project.rows()) == 200
     project.set(sources=[SUMS | {"reference_column": "level"}]).run()
     assert project.manifest.statistics.scores.total == sum(2 * n + (n % 10 >= 3) == n % 3 for n in range(200))
+
+
+def test_stored_replies_are_graded_again_after_any_change_to_the_graders(project, server, tmp_path, monkeypatch):
+    earlier = shutil.copytree(Path(grading.__file__).parent, tmp_path / "earlier")
+    (earlier / "texts.py").write_text("def exact(content, reference): return content == reference")
+    server.b.respond = answering(lambda *_: True)
+    with monkeypatch.context() as patch:
+        patch.setattr(grading, "resources", SimpleNamespace(files=lambda _: earlier))
+        patch.setitem(grading._TEXT_GRADERS, "exact", lambda content, reference: int(content == reference))
+        project.prompts(sums(3)).set(sources=[SUMS]).run()
+    assert [row["score"] for row in project.rows()] == [0, 0, 0]
+    server.stop()
+    project.run()
+    assert [row["score"] for row in project.rows()] == [1, 1, 1]
 
 
 def test_lost_reasoning_still_trips_the_breaker_beside_a_filter(project, server):

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import partial
-from importlib import metadata
+from importlib import metadata, resources
 
 from tracemill.digest import digest
 from tracemill.errors import UsageError
@@ -17,7 +17,6 @@ from tracemill.quality.user_functions import Candidate, Function, as_score, call
 from tracemill.recipe import Source
 from tracemill.recipe.judging import UserFunction
 
-_REVISION = 3  # raise it when a built-in grader's result changes, so that stored replies are graded again
 # For each `choice` grader, the number by which a reference means option A.
 FIRST_OPTION = {"choice": None, "choice_from_0": 0, "choice_from_1": 1}
 _TEXT_GRADERS = {"exact": texts.exact, "verbatim": texts.verbatim}
@@ -33,7 +32,7 @@ def load_grader(source: Source, runner: Runner, stop: threading.Event) -> Functi
         return load_function(grade, runner, stop, key=key, title=title, convert=as_score)
     if grade == "math":
         try:
-            code = digest(_REVISION, grade, metadata.version("math-verify"))
+            code = digest(rules(), grade, metadata.version("math-verify"))
         except metadata.PackageNotFoundError:
             raise UsageError(
                 f"Source {source.label} has `grade: math`, which needs math-verify. On every worker, install "
@@ -44,7 +43,13 @@ def load_grader(source: Source, runner: Runner, stop: threading.Event) -> Functi
         call = partial(_with_options, partial(options.score, first=FIRST_OPTION[grade]))
     else:
         call = partial(_against_reference, _TEXT_GRADERS[grade])
-    return Function(lambda candidate, _: call(candidate), digest(_REVISION, grade), sees_the_row=False)
+    return Function(lambda candidate, _: call(candidate), digest(rules(), grade), sees_the_row=False)
+
+
+def rules() -> str:
+    """A digest of the built-in graders' source, so that stored replies are graded again after any change to it."""
+    files = [file for file in resources.files(__name__).iterdir() if file.name.endswith(".py")]
+    return digest(sorted((file.name, file.read_text(encoding="utf-8")) for file in files))
 
 
 def right_reply(grade: str, reference: str) -> str:
@@ -76,7 +81,12 @@ def _load_math() -> Loaded:
     from tracemill.quality.grading import mathematics  # only here, since it needs the extra and takes seconds
 
     mathematics.score("x + x", "2x")  # the first call takes seconds too, which no reply's limit should bear
-    return Loaded(partial(_with_options, mathematics.score))
+
+    def grade(candidate: Candidate) -> float | None:
+        told = [message["content"] for message in candidate.messages if message["role"] in ("system", "user")]
+        return _with_options(partial(mathematics.score, question="\n".join(told)), candidate)
+
+    return Loaded(grade)
 
 
 # math-verify's own limits go by the clock, so on a busy machine they would change scores.

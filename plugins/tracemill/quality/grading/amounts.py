@@ -4,6 +4,7 @@ import re
 
 from tracemill.quality.grading import notation
 from tracemill.quality.grading.marks import (
+    CONCLUDING,
     DENIAL,
     OPENING_TRUTH,
     Mark,
@@ -22,15 +23,21 @@ _PLACEHOLDER = re.compile(
 )
 _BETWEEN_BOXES = re.compile(r"(?:[\s,;$]|\\[()\[\], ]|\\q?quad|\\text|[{}]|and|or|\b[a-z](?:_\d)? ?=)*+")
 # Where an answer ends, and the reason for it begins.
-_REASON = re.compile(r",? (?:because|since|which|as|so|but|not|rather than)\b|; | [-–—] [A-Za-z]{3}")
+_REASON = re.compile(r",? (?:because|since|which|as|so|but|not|rather than|\(?rounded)\b|; | [-–—] [A-Za-z]{3}")
 _FORMULA = r"\$\$[^$]++\$\$|\$[^$\s][^$]*+(?<!\s)\$(?!\d)|\\\(.{1,400}?\\\)|\\\[.{1,400}?\\\]"
 # A sentence is cut into tokens: a whole formula, a run of Chinese, Japanese or Korean, or what stands between spaces.
 _TOKEN = re.compile(rf"(?:{_FORMULA})%?|[\u3000-\ud7af，：]++|[^\s\u3000-\ud7af，：]++")
 _WORD = re.compile(rf"[(\"“*]*+(?!(?:{notation.FUNCTIONS})\b)(?:[^\W\d_][^\W\d_'’.\-/]*+['’.\-/]?)++[)\"”*,.:;!]*+")
 # Words after which a number is not the answer itself, as in "at least 3".
-_BOUND = re.compile(r"\b(?:than|between|least|most|negative|minus|root of|half|twice|over|under) $", re.I)
+_BOUND = re.compile(
+    r"\b(?:than|between|least|most|negative|minus|(?:root|power) of|half|twice|over|under|(?:divided|multiplied) by) $",
+    re.I,
+)
+# A number that only names something, as in "Step 3" and "in 2017".
+_NAMING = ("step", "thought", "exhibit", "table", "figure", "equation", "part", "case", "question", "section", "year")
+_YEAR = re.compile(r"(?:in|from|for|since|during) (?:19|20)\d\d(?![\d%]|[.,]\d)")
 # The end of a sentence that has not been broken off.
-_FINISHED = re.compile(r"(?:[.!。$*]|\\[\])]|(?:=|:|is) ?\$?-?\d[\d,.]{0,30}(?: [a-z]{1,20})?)$")
+_FINISHED = re.compile(r"(?:[.!。*]|(?<! )\$|\\[\])]|(?:=|:|is) ?\$?-?\d[\d,.]{0,30}(?<!,)(?: [a-z]{1,20})?)$")
 _AMOUNT_OF = re.compile(r"(\S+ [a-z]+) (?:in|for|on|after|per|each|a)\b")  # the "5 apples" of "5 apples for 2 days"
 _FEW_WORDS = 6
 _LOOKED_AT = 600  # characters of a sentence
@@ -76,7 +83,7 @@ def _opening_truth(text: str) -> Written:
 def _closing_value(sentence: str, right: Written) -> Written:
     """The value in an unmarked sentence, unless that may be a step of the working, or put a formula into words."""
     is_finished = _FINISHED.search(sentence) or (len(sentence.split()) <= _FEW_WORDS and "=" not in sentence)
-    if not is_finished or sentence.startswith(("Let", "For ")):
+    if not is_finished or sentence.startswith(("Let", "For ", "If ")) or sentence.endswith((",", ":")):
         return Written()
     given = _only_value(sentence)
     return given if _has_variables(given) == _has_variables(right) else Written()
@@ -94,7 +101,14 @@ def _of_solution(text: str) -> str:
     if boxes := boxes_in(text):
         return _boxed(boxes, text)
     marks = marks_in(text)
-    return marks[-1].text if marks and text.endswith(marks[-1].text) else text
+    if marks and text.endswith(marks[-1].text):
+        return marks[-1].text
+    if truth := OPENING_TRUTH.match(text):
+        return text if OPENING_TRUTH.search(text[truth.end() :] + ".") else truth[1]  # "Yes, no" is two answers
+    sentence = closing_sentence(text)
+    if CONCLUDING.match(sentence) and (concluded := _only_value(sentence)).values:
+        return concluded.text
+    return text
 
 
 def _boxed(boxes: list[Mark], text: str) -> str:
@@ -139,7 +153,7 @@ def _only_value(sentence: str) -> Written:
 def _values(sentence: str) -> list[Written]:
     """Each stretch between words that holds a digit, with the word after it, which may be its unit.
 
-    A bound, or a number in words, gives a value that can't be read. So the sentence then has no answer.
+    A stray number, or a number in words, gives a value that can't be read. So the sentence then has no answer.
     """
     values: list[Written] = []
     stretch: list[re.Match[str]] = []
@@ -150,13 +164,19 @@ def _values(sentence: str) -> list[Written]:
         text = sentence[stretch[0].start() : stretch[-1].end()] if stretch else ""
         word = token[0].strip(",.:;!。，") if token else ""
         if re.search(r"\d|\\[a-z]", text):
-            is_bound = _BOUND.search(sentence[: stretch[0].start()])
+            is_stray = _is_stray(text, before=sentence[: stretch[0].start()])
             unit = "" if text.endswith((",", ".", ":")) or len(word) < 2 else word
-            values.append(Written() if is_bound else notation.read(f"{text} {unit}"))
+            values.append(Written() if is_stray else notation.read(f"{text} {unit}"))
         if word.lower() in notation.NUMBER_WORDS and word.lower() != "one":
             values.append(Written())
         stretch = []
     return values
+
+
+def _is_stray(value: str, before: str) -> bool:
+    """Whether the words before a value make it a bound, a label or a year."""
+    word = before.rstrip().rpartition(" ")[2].strip("(*").lower()
+    return bool(_BOUND.search(before) or (word in _NAMING and value[0].isdigit()) or _YEAR.match(f"{word} {value}"))
 
 
 def _is_word(token: str) -> bool:

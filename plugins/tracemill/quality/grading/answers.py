@@ -37,8 +37,6 @@ def same_answer(right: Written, given: Written) -> bool | None:
         return None
     if bool(right.unit) != bool(given.unit) and _differ_by_a_unit(right, given):
         return None
-    if _differ_by_a_hundred(right, given):
-        return None
     if _restates(right, given) or _restates(given, right) or _are_rounded_alike(right, given):
         return None
     if right.doubtful and given.doubtful:  # 3 million is not 3 thousand
@@ -60,16 +58,6 @@ def _differ_by_a_unit(right: Written, given: Written) -> bool:
         for one, other in ((right_text, given_text), (given_text, right_text))
         for factor in _UNIT_FACTORS
     )
-
-
-def _differ_by_a_hundred(right: Written, given: Written) -> bool:
-    """Only the question says whether a bare rate is a fraction, a percentage or basis points."""
-    if (right.unit and given.unit) or not {right.unit, given.unit} <= {"", "%"}:
-        return False
-    texts = (right.values[0], given.values[0])
-    if not all(re.fullmatch(r"-?\d+(\.\d+)?", text) for text in texts) or "." not in "".join(texts):
-        return False
-    return any(same_value(one, f"{Decimal(other).scaleb(-2):f}") is not False for one, other in (texts, texts[::-1]))
 
 
 def _restates(listing: Written, single: Written) -> bool:

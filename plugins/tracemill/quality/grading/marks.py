@@ -51,20 +51,21 @@ _LEADING_MARKUP = re.compile(r"(?:[*_]{1,3}(?=\s))?\s*+")
 _IN_LATEX_TEXT = re.compile(r"\\text(?:bf)?\{[^{}]*$")
 _DISPLAY = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$|```.*?```", re.S)  # a formula or code that is set apart
 _SENTENCE_END = re.compile(
-    r"(?<![A-Z]\.[A-Z]\.)(?<!Mr\.)(?<!Ms\.)(?<!Dr\.)(?<!Mrs\.)(?<=[.!?]) +(?![a-z ])|(?<=[。！？])"
+    r"(?<![A-Z]\.[A-Z]\.)(?<!Mr\.)(?<!Ms\.)(?<!Dr\.)(?<!Mrs\.)(?<=[.!?]) +(?![a-z ])|(?<=\.\*\*) +(?=[A-Z])|"
+    r"(?<=[。！？])"
 )
 _COURTESY = re.compile(
     r"\W*+(?:I hope|Hope th|Let me know|Please let me know|Feel free|If you have any|Is there any|Do you |Would you )",
     re.I,
 )
-_CONCLUDING = re.compile(r"\W*+(?:(?:Therefore|Thus|Hence|So|In conclusion)\b|因此|所以|综上)")
+CONCLUDING = re.compile(r"\W*+(?:(?:Therefore|Thus|Hence|So|In conclusion)\b|因此|所以|综上)")
 _QUESTION = re.compile(r"\n[#* ]{0,6}(?:Question|Q|Problem)[* ]{0,2}:")
 _PREAMBLE = 100  # characters, within which a reply may repeat its own question
 
 # A sign that a sentence denies or doubts what it names.
 DENIAL = re.compile(
-    r"\b(?:not|cannot|unable|neither|none|incorrect|wrong|sorry|unknown|impossible|insufficient|nicht|pas)\b|n['’]t\b|"
-    r"\b(?:more|additional) information\b|无法|不能|不是|错误|\?",
+    r"\b(?:not|cannot|unable|neither|none|incorrect|wrong|sorry|unknown|impossible|insufficient|incomplete|nicht|pas)\b|"
+    r"n['’]t\b|\b(?:more|additional) information\b|无法|不能|不是|错误|\?",
     re.I,
 )
 OPENING_TRUTH = re.compile(r"\W{0,3}(yes|no|true|false)\**[,.]", re.I)  # as in "Yes, because"
@@ -133,7 +134,7 @@ def conclusion_after(mark: Mark, reply: str) -> str:
     """The reply's closing sentence, if that begins after the mark and with a word such as "Therefore"."""
     sentence = closing_sentence(reply)
     is_after = sentence == closing_sentence(reply[mark.end :])
-    return sentence if is_after and _CONCLUDING.match(sentence) else ""
+    return sentence if is_after and CONCLUDING.match(sentence) else ""
 
 
 def _on_one_line(display: str) -> str:

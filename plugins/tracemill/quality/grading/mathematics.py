@@ -3,48 +3,35 @@
 Its comparisons give True, False, or None where it can't be told. Then the reply gets no score.
 """
 
-import re
+from functools import partial
 
-from tracemill.quality.grading import amounts, notation
+from tracemill.quality.grading import amounts, conventions, notation
 from tracemill.quality.grading.answers import same_answer
 from tracemill.quality.grading.latex import parsed
 from tracemill.quality.grading.notation import Written
-from tracemill.quality.grading.values import any_true
-
-_IN_BRACKETS = re.compile(r"\((\d[\d.,]*)\)")
-_THOUSANDS_POINT = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+from tracemill.quality.grading.values import any_true, same_values
 
 
-def score(content: str, reference: str, listed: dict[str, str] | None = None) -> float | None:
-    """`listed` has the text of the prompt's options, by their letters."""
-    listed = listed or {}
+def score(content: str, reference: str, listed: dict[str, str] | None = None, question: str = "") -> float | None:
+    """`listed` has the text of the prompt's options, by their letters. `question` is what the model was told."""
+    gives = partial(_is_answer_of, content, listed=listed or {}, question=question)
     answers = amounts.of_reference(reference)
     if not answers:
         return None
-    is_right = any_true([_is_answer_of(content, answer, listed) for answer in answers])
+    is_right = any_true([gives(answer) for answer in answers])
     if is_right is None:
         return None
     if is_right:
         return 1.0
-    if len(answers) > 1 and _is_answer_of(content, ", ".join(answers), listed):
+    if len(answers) > 1 and gives(", ".join(answers)):
         return None  # the list may be the parts of one answer
-    other_meaning = _as_a_spreadsheet_means(reference)
-    if other_meaning and _is_answer_of(content, other_meaning, listed):
+    other_meaning = conventions.as_a_spreadsheet_means(reference)
+    if other_meaning and gives(other_meaning):
         return None
     return 0.0
 
 
-def _as_a_spreadsheet_means(reference: str) -> str | None:
-    """Accounts write -3 as (3), and countries differ in what 1.234 and 1,234 are."""
-    if found := _IN_BRACKETS.fullmatch(reference):
-        return f"-{found[1]}"
-    if _THOUSANDS_POINT.fullmatch(reference):
-        return reference.replace(".", "")
-    with_a_point = reference.replace(",", ".")
-    return with_a_point if _THOUSANDS_POINT.fullmatch(with_a_point) else None
-
-
-def _is_answer_of(content: str, answer: str, listed: dict[str, str]) -> bool | None:
+def _is_answer_of(content: str, answer: str, *, listed: dict[str, str], question: str) -> bool | None:
     """Whether the reply gives this answer. A reply that states two has to be right in both, or wrong in both."""
     right = notation.read(answer)
     if amounts.is_placeholder(right):
@@ -56,8 +43,18 @@ def _is_answer_of(content: str, answer: str, listed: dict[str, str]) -> bool | N
         if listed and (right.is_only_an_option or given.is_only_an_option):
             results.add(_same_option(right, given, listed))
         else:
-            results.add(same_answer(right, given))
+            results.add(_same_amount(right, given, question=question, reply=content))
     return results.pop() if len(results) == 1 else None
+
+
+def _same_amount(right: Written, given: Written, *, question: str, reply: str) -> bool | None:
+    """Compare two answers in the light of the words around them."""
+    same = same_answer(right, given)
+    if same is False and conventions.may_be_one_amount(right, given, question=question, reply=reply):
+        return None
+    if same is None and given.scale and not right.scale and conventions.is_on_the_scale_asked_for(given, question):
+        return same_values(right.values, given.doubtful) or None
+    return same
 
 
 def _same_option(right: Written, given: Written, listed: dict[str, str]) -> bool | None:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from dataclasses import dataclass, replace
+from decimal import Decimal
 
 _LONGEST = 600  # characters
 
@@ -27,7 +28,7 @@ _UNIT_OF = {name: names.split()[0] for names in _UNITS for name in names.split()
 _SYMBOLS = str.maketrans(
     {
         **dict.fromkeys("−–‐‑", "-"),
-        **dict.fromkeys("€£¥₹", ""),
+        **dict.fromkeys("€£¥₹₤₩₽₺₱", ""),
         "×": r"\times ",
         "·": r"\cdot ",
         "⋅": r"\cdot ",
@@ -69,7 +70,7 @@ _REWRITES = [
         (r"^\\text\{([^{}]*)\}$", r"\1"),
         (r"(?<=_\{)\\text\{(\w+)\}|\\text\{ ?([a-zA-Z])\}(?= ?=)", r"\1\2"),
         (r"\\var(epsilon|phi|theta)", r"\\\1"),
-        (r"\\varnothing|∅|(?i:^no solutions?$)", r"\\emptyset"),
+        (r"\\varnothing|∅|(?i:^no solutions?(?: ?: ?\\(?:oslash|emptyset|varnothing))?$)", r"\\emptyset"),
         # An option's letter, and words that lead in to the value
         (r"^\\text\{ ?(\(?[A-J][).]) ?\} ?", r"\1 "),
         (r"^\\text\{[a-zA-Z ]+(?:\} ?=|(?:[=:]| is) ?\})|(?i:^(?:the )?solution(?: is:?|:)) ?", ""),
@@ -102,7 +103,7 @@ _REWRITES = [
         (r"(?<=\+) ?C$", "c"),
         (r"(?<![a-zA-Z])C(?=_\{?\d)", "c"),
         # Arithmetic that leads to a number
-        (r"^(?:(?:[-+*/^\d. (){}]|\\times|\\cdot|\\div|\\frac)+=)+ ?(?=-?\d[^=]*$)", ""),
+        (r"^(?:(?:[-+*/^\d. (){}]|,(?=\d{3})|\\times|\\cdot|\\div|\\frac)+=)+ ?(?=-?\d[^=]*$)", ""),
         # "and" or "or" between the items of a list
         (r",? ?(?:\\text\{ ?(?:and|or) ?\}|(?<= )(?:and|or)(?= )) ?(?=[-\d(\\\[]|[a-zA-Z]\b)", ", "),
         # Per cent and degrees
@@ -124,7 +125,7 @@ _GROUPED_ABROAD = re.compile(r"-?[1-9]\d{0,2}(?:([. ])\d{3}(?:\1\d{3})*,\d+|(?:\
 _DECIMAL_COMMA = re.compile(r"-?\d+,\d+")
 # A unit at the end of an answer is in \text{}, in brackets, or plain.
 _TEXT = r"\\text\{(?:\^\{-?\d\}|[^{}\d])*+\}"
-_TEXT_UNIT = re.compile(rf"(?:{_TEXT}|\\Omega|\\mu)(?:{_TEXT}|\^\{{-?\d\}}|\\cdot|\\Omega|[ /])*+$")
+_TEXT_UNIT = re.compile(rf"(?:{_TEXT}|\\Omega|\\mu)(?:{_TEXT}|\^\{{-?\d\}}|\\cdot|\\Omega|[ /]|-(?=\\text))*+$")
 _BRACKETED_UNIT = re.compile(r" [(\[]((?:[^\W\d]{2}|[msghlLNJWVK][/)\]])[^()\[\]\d+=]*(?:\^\{-?\d\})?)[)\]]?$")
 _PLAIN_UNIT = re.compile(
     r"(?:(?<=[\d})%]) (?=[^\W\d_]{2}|[msghlLNJWVK](?:$|[/^]))"
@@ -145,6 +146,7 @@ _PROSE = re.compile(
 _ENVIRONMENT = re.compile(r"\\(?:begin|end|operatorname)\{\w*\}|_\{(?:\\text\{\w*\}|\w*)\}")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ \-'][^\W\d_]+){0,3}")
 _DATE_OR_RANGE = re.compile(r"\d+-\d+(?:-\d+)?|\d+/\d+/\d+")  # which are no sums or fractions
+_RATE_TWICE = re.compile(r"(-?\d+(?:\.\d+)?), (-?\d+(?:\.\d+)?)%")  # from "0.25 or 25%"
 _OPTION = re.compile(r"\(([a-e])\)|\(?([A-J])\)?|\(?([A-J])[).] (?![+*/=(])(.+)")
 # Other meanings that a value may have. Each is a pattern, and what it would then stand for.
 _DOUBTS = [
@@ -181,6 +183,7 @@ class Written:
     values: tuple[str, ...] = ()  # each way to read it
     doubtful: tuple[str, ...] = ()  # the 3 of "3 million" or of "3g", which only the question could confirm
     unit: str = ""
+    scale: str = ""  # the "million" of "3 million"
     clock: Clock | None = None  # 4:30 is a ratio too
     option: str = ""  # the letter that it is, or that stands before its value
 
@@ -204,6 +207,8 @@ def read(answer: str) -> Written:
         return Written(text, words=text.casefold())
     if _DATE_OR_RANGE.fullmatch(text):
         return Written(text, words=text)
+    if (rate := _RATE_TWICE.fullmatch(text)) and Decimal(rate[1]).scaleb(2) == Decimal(rate[2]):
+        return read(f"{rate[2]}%")
     value, unit = _without_unit(text)
     if not value or _CHANGES_THE_VALUE.search(unit) or _is_prose(value):
         return Written(text)
@@ -213,10 +218,10 @@ def read(answer: str) -> Written:
         return Written(text)
     if len(unit) == 1 and unit.isalpha() and not _is_prose(text):  # the m of "2 m" may be a variable
         values += (text,)
-    first_word = unit.partition(" ")[0]
-    if power := _SCALES.get(first_word.removesuffix("s")):
+    scale = unit.partition(" ")[0].removesuffix("s")
+    if power := _SCALES.get(scale):
         scaled = rf"({values[0]})\times10^{{{power}}}"
-        return Written(text, values=(scaled, *values[1:]), doubtful=values[:1])
+        return Written(text, values=(scaled, *values[1:]), doubtful=values[:1], scale=scale)
     doubtful = tuple(pattern.sub(meaning, values[0]) for pattern, meaning in _DOUBTS if pattern.search(values[0]))
     return Written(text, values=values, doubtful=doubtful, unit=_usual_name(unit))
 
@@ -245,7 +250,8 @@ def _without_unit(text: str) -> tuple[str, str]:
         before = text[: found.start()].strip()
         may_be_a_variable = pattern is _TEXT_UNIT and "\\text" not in found[0]  # \Omega or \mu alone
         follows_a_number = re.search(r"(?:[\d})%]|\\pi)$", before)
-        if follows_a_number and not may_be_a_variable:
+        follows_a_formula = pattern is _TEXT_UNIT and re.search(r"[\d}] ?[a-z]$", before)  # as in \sin 4 t \text{ cm}
+        if (follows_a_number or follows_a_formula) and not may_be_a_variable:
             units.append(re.sub(r"\\text|[{}()\[\]]", "", found[0]).strip())
             text = before
     if text.endswith("%"):

@@ -42,7 +42,7 @@ _ANOTHER = re.compile(
     r"(?:\(([A-Z])\)|([A-Z])\b(?! (?!are\b)[a-z])(?!['’]))"
 )
 _FURTHER_ON = re.compile(r"\b(?:or|and) (?:option )?\(([A-Z])\)|(?<![A-Z]) (?:or|and) ([A-J])[.)] ")
-_ALL_OPTIONS = re.compile(r"\(?A[.)] .{1,200}? \(?B[.)] .{1,200}? \(?C[.)] ")  # the question's list, copied
+_ALL_OPTIONS = re.compile(r"\(?A[.):] .{1,200}? \(?B[.):] .{1,200}? \(?C[.):] ")  # the question's list, copied
 _SEVERAL = re.compile(r"\(?([A-J]{2,}|[A-J](?: [A-J])+)\)?(?=\s*+(?:$|[.。<]))")  # as in "ACD"
 _IS_CORRECT = re.compile(
     r"(?:\b(?i:option|choice) \(?|\()([A-Z])\)? is (?:the )?(?:correct|right|best)"
@@ -202,6 +202,8 @@ def _unmarked(reply: str, last: str) -> set[str]:
     if start.startswith("I. ") and "\n" in start:  # a Roman numeral
         return set()
     if start.startswith("A: "):  # short for "Answer"
+        return set()
+    if _ALL_OPTIONS.match(closing):
         return set()
     if len(start) <= 3:
         return _opening(start, last)

@@ -15,8 +15,9 @@ from tracemill.quality.grading.latex import INTEGER, parsed
 _NEVER = 86_400  # seconds; given no limit at all, math-verify warns
 _DIGITS = 60  # to which values are worked out
 _ENOUGH_DIGITS = 6  # a decimal with so many stands for the exact value that rounds to it
-_ROUGH_DIGITS = 3  # so many are right in a result that was worked out with 3.14 for pi
+_ROUGH_DIGITS = 3  # so many are right in a result that was worked out with rounded values, such as 3.14
 _FLOAT_DIGITS = 15  # any further ones are a float's noise
+_USUAL_PLACES = (-2, -3, -4)  # the powers of ten to which references are rounded
 _DECIMAL = re.compile(r"(?:[^=]*= ?)?(-?\d+\.\d+)(?: ?\\(?:times|cdot) ?10\^\{(-?\d{1,3})\})?")
 _BASE = re.compile(r"\d_\{?(\d+)\}?$")
 
@@ -55,6 +56,15 @@ def same_value(right_text: str, given_text: str) -> bool | None:
         return None
 
 
+def as_decimal(text: str) -> Decimal | None:
+    """The value of a real number, to a float's precision. None for anything else."""
+    try:
+        value = _number(parsed(text))
+        return Decimal(str(sympy.N(value, _FLOAT_DIGITS))) if value is not None and value.is_real else None
+    except Exception:  # sympy raises all kinds
+        return None
+
+
 def _compared(right: Any, given: Any, right_decimal: Decimal | None, given_decimal: Decimal | None) -> bool | None:
     """math-verify rounds to six places, and takes any two tiny values as equal. So it is given exact values."""
     right_number = _number(right)
@@ -66,6 +76,8 @@ def _compared(right: Any, given: Any, right_decimal: Decimal | None, given_decim
         if are_equations and right.lhs != given.lhs:  # x = 3 and y = 3 may be two lines, or two names for one value
             return None
         return True if _verified(_exact(right), _exact(given)) or right_number == given_number else None
+    if right_decimal and given_decimal and _is_given_to_more_places(right_decimal, given_decimal):
+        return True
     right_is_rounded = _is_rounded(right_decimal, given_number, is_exact=given_decimal is None)
     given_is_rounded = _is_rounded(given_decimal, right_number, is_exact=right_decimal is None)
     return any_true([right_is_rounded, given_is_rounded])
@@ -95,6 +107,15 @@ def _verified(right: Any, given: Any, places: int = _DIGITS) -> bool:
     )
 
 
+def _is_given_to_more_places(right: Decimal, given: Decimal) -> bool:
+    """As 0.1541 is for 0.154. The reference has to look rounded: 12.5 and 70.06652 may well be exact."""
+    right = right.normalize(Context(prec=_FLOAT_DIGITS))
+    _, digits, exponent = right.as_tuple()
+    if exponent not in _USUAL_PLACES or len(digits) < _ROUGH_DIGITS:
+        return False
+    return abs(given - right) <= Decimal("0.5").scaleb(int(exponent))
+
+
 def _is_rounded(decimal: Decimal | None, value: Any, *, is_exact: bool) -> bool | None:
     """Whether the decimal stands for the value. `is_exact` says that the value was not itself written as a decimal.
 
@@ -113,7 +134,7 @@ def _is_rounded(decimal: Decimal | None, value: Any, *, is_exact: bool) -> bool 
     is_cut_short = is_exact and not value.is_integer and 0 < off < last_place
     if len(digits) < 2 or not (abs(value - written) <= last_place / 2 or is_cut_short):
         is_to_a_whole_number = value.is_Integer and abs(value - written) <= sympy.S.Half
-        may_be_rough = is_to_a_whole_number or not value.is_Rational
+        may_be_rough = is_to_a_whole_number or not is_exact or not value.is_Rational
         return None if may_be_rough and _close(value, written, _ROUGH_DIGITS) else False
     is_endless = is_exact and not (value * 10**_FLOAT_DIGITS).is_integer
     return True if is_endless and len(digits) >= _ENOUGH_DIGITS and value * written > 0 else None
