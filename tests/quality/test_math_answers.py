@@ -157,6 +157,7 @@ def test_one_value_in_two_spellings_is_right(answer, reference):
         ("[1.46, 3.2]", "(1.5, 3.3)"),
         ("x^2 - 3 = 0", "x^2 - 2"),
         ("0.1547", "0.154"),
+        (r"e^{3000000}", "5"),
         ("Yes", "No. Take $x = 1$ and $x = 2$."),
     ],
 )
@@ -273,6 +274,7 @@ def test_the_answer_is_found_however_it_is_marked(reply):
         "\\boxed{36}\nOn second thought, the answer is 35.",
         "\\boxed{}",
         "We add them up.\nStep 36",
+        "First, we know that she has 36 eggs.",
         "We add them up.\nIt follows from Exhibit 36.",
         "We add them up.\nThe data are those from 2036.",
         "We add them up.\nThe sum is then divided by 36.",
@@ -343,6 +345,7 @@ def test_a_rate_on_another_scale_gets_no_score(answer, reference, expected):
         ("What is the energy, in units of $10^5$ J?", "300000", "3"),
         ("What is the result of the sale?", "a loss of $5", "-5"),
         ("What is the result of the sale?", "(5)", "-5"),
+        ("What is the total?", "654 thousand", "653718"),
         ("By how much did sales decline?", "-5", "5"),
         ("What is the difference between the two years?", "5", "-5"),
         ("What is the change, in millions?", "a decrease of $5,000,000", "-5"),
@@ -372,6 +375,15 @@ def test_another_scale_or_sign_that_no_word_explains_is_wrong(question, reply, r
     assert score(reply, reference, question=question) == 0
 
 
-@pytest.mark.parametrize(("asked", "expected"), [("in millions", 1), ("in thousands", None), ("in all", None)])
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ("in millions", 1),
+        ("in thousands", None),
+        ("in all", None),
+        ("of $2 million each", 1),
+        ("of $2 million, less $5 thousand", None),
+    ],
+)
 def test_an_amount_on_the_scale_that_was_asked_for_is_right(asked, expected):
     assert score("The answer is $6 million.", "6", question=f"What is the cost {asked}?") == expected

@@ -83,7 +83,7 @@ def _opening_truth(text: str) -> Written:
 def _closing_value(sentence: str, right: Written) -> Written:
     """The value in an unmarked sentence, unless that may be a step of the working, or put a formula into words."""
     is_finished = _FINISHED.search(sentence) or (len(sentence.split()) <= _FEW_WORDS and "=" not in sentence)
-    if not is_finished or sentence.startswith(("Let", "For ", "If ")) or sentence.endswith((",", ":")):
+    if not is_finished or sentence.startswith(("Let", "For ", "If ", "First")) or sentence.endswith((",", ":")):
         return Written()
     given = _only_value(sentence)
     return given if _has_variables(given) == _has_variables(right) else Written()

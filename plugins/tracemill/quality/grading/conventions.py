@@ -8,39 +8,34 @@ from decimal import Decimal
 from itertools import combinations
 
 from tracemill.quality.grading import values
-from tracemill.quality.grading.notation import Written
+from tracemill.quality.grading.notation import SCALES, Written
 
 _CONCLUSION = 400  # characters at a reply's end
 
 _METRIC = r"(?:met(?:er|re)|gram|lit(?:er|re)|second|joule|watt|volt|amp|ohm|farad|hertz|pascal|newton|mole|byte|bit)"
 _SYMBOL = r"(?-i:[mgLlsJWVAFNC]|Hz|Pa|eV|mol|Ω)\b"
 # The words for each power of ten. Within one table, an amount may also go from one such word to another.
-_SCALES = [
-    {power: re.compile(words, re.I) for power, words in table.items()}
-    for table in (
-        {
-            3: r"\bthousands?\b|['’($€£]000s?\b(?!,)|\b000s\b|\d ?k\b|千",
-            4: r"万|萬",
-            5: r"\blakhs?\b",
-            6: r"\bmillions?\b|\b(?:mn|mln|mio)\b|[$€£](?:[\d.,]{1,20} ?)?mm?\b(?!\$)|百万",
-            7: r"\bcrores?\b",
-            8: r"亿|億",
-            9: r"\bbillions?\b|(?<![a-z])bn\b|[$€£][\d.,]{1,20} ?b\b(?!\$)",
-            12: r"\btrillions?\b",
-        },
-        {-2: r"%|\bper ?cent", -3: r"‰|\bper mille\b", -4: r"\bbasis points?\b|(?<![a-z])bps?\b", -6: r"\bppm\b"},
-        {-2: r"\b(?:cents|pence)\b|¢"},
-        {
-            -9: rf"\bnano{_METRIC}|\b(?-i:n[msFC])\b",
-            -6: rf"\bmicro{_METRIC}|[µμ]{_SYMBOL}",
-            -3: rf"\bmilli{_METRIC}|\b(?-i:m){_SYMBOL}",
-            -2: rf"\bcenti{_METRIC}|\bcm\b",
-            3: rf"\bkilo{_METRIC}|\b(?-i:k){_SYMBOL}",
-            6: rf"\bmega{_METRIC}|\b(?-i:M[JW]|MHz|MPa|MeV)\b",
-            9: rf"\bgiga{_METRIC}|\b(?-i:G[JW]|GHz|GPa|GeV)\b",
-        },
-    )
-]
+_MULTIPLES = {
+    3: r"\bthousands?\b|['’($€£]000s?\b(?!,)|\b000s\b|\d ?k\b|千",
+    4: r"万|萬",
+    5: r"\blakhs?\b",
+    6: r"\bmillions?\b|\b(?:mn|mln|mio)\b|[$€£](?:[\d.,]{1,20} ?)?mm?\b(?!\$)|百万",
+    7: r"\bcrores?\b",
+    8: r"亿|億",
+    9: r"\bbillions?\b|(?<![a-z])bn\b|[$€£][\d.,]{1,20} ?b\b(?!\$)",
+    12: r"\btrillions?\b",
+}
+_RATES = {-2: r"%|\bper ?cent", -3: r"‰|\bper mille\b", -4: r"\bbasis points?\b|(?<![a-z])bps?\b", -6: r"\bppm\b"}
+_COINS = {-2: r"\b(?:cents|pence)\b|¢"}
+_PREFIXES = {
+    -9: rf"\bnano{_METRIC}|\b(?-i:n[msFC])\b",
+    -6: rf"\bmicro{_METRIC}|[µμ]{_SYMBOL}",
+    -3: rf"\bmilli{_METRIC}|\b(?-i:m){_SYMBOL}",
+    -2: rf"\bcenti{_METRIC}|\bcm\b",
+    3: rf"\bkilo{_METRIC}|\b(?-i:k){_SYMBOL}",
+    6: rf"\bmega{_METRIC}|\b(?-i:M[JW]|MHz|MPa|MeV)\b",
+    9: rf"\bgiga{_METRIC}|\b(?-i:G[JW]|GHz|GPa|GeV)\b",
+}
 _NAMED_POWER = re.compile(r"\b(?:in|units? of|multiples? of) \W{0,3}10\^\{?-?(\d\d?)")  # as in "in units of 10^5 J"
 # Words that may stand in for a minus sign.
 _DOWNWARD = re.compile(
@@ -66,6 +61,9 @@ def may_be_one_amount(right: Written, given: Written, *, question: str, reply: s
     if has_other_sign and not _explains_a_sign(given, question, reply):
         return False
     power = round(abs(given_number / right_number).log10())
+    if power == 0 and given.scale and not right.scale:  # "654 thousand" is rounded to its own last digit
+        in_that_scale = abs(right_number).scaleb(-SCALES[given.scale])
+        return values.same_value(_plain(in_that_scale), given.doubtful[0].lstrip("-")) is not False
     if power == 0 and not has_other_sign:
         return False
     if power != 0 and abs(power) not in _powers(right, given, f"{question}\n{reply}"):
@@ -75,10 +73,12 @@ def may_be_one_amount(right: Written, given: Written, *, question: str, reply: s
 
 
 def is_on_the_scale_asked_for(given: Written, question: str) -> bool:
-    """As "6 million" is, if the question ends with "in millions"."""
+    """As "6 million" is, if the question ends with "in millions", or counts in nothing but millions."""
     closing = question[-_CONCLUSION:]
     asked = set(re.findall(r"\bin (?:\S+ )?(thousand|million|billion|trillion)s?\b", closing, re.I))
-    return len(asked) == 1 and asked.pop().lower() == given.scale
+    if asked:
+        return {word.lower() for word in asked} == {given.scale}
+    return _named(_MULTIPLES, question) == [SCALES[given.scale]]
 
 
 def as_a_spreadsheet_means(reference: str) -> str | None:
@@ -106,10 +106,14 @@ def _powers(right: Written, given: Written, text: str) -> set[int]:
     powers = {int(power) for power in _NAMED_POWER.findall(text)}
     if "." in right.text + given.text:  # a rate may be a fraction or a percentage, with no word of either
         powers.add(2)
-    for table in _SCALES:
-        named = [power for power, words in table.items() if words.search(f"{text}\n{right.text}")]
+    for table in (_MULTIPLES, _RATES, _COINS, _PREFIXES):
+        named = _named(table, f"{text}\n{right.text}")
         powers.update(abs(one - other) for one, other in combinations([0, *named], 2))
     return powers
+
+
+def _named(table: dict[int, str], text: str) -> list[int]:
+    return [power for power, words in table.items() if re.search(words, text, re.I)]
 
 
 def _plain(number: Decimal) -> str:

@@ -16,7 +16,7 @@ NUMBER_WORDS = {
 }
 FUNCTIONS = r"sqrt|pi|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|ln|log|exp"
 # Each word's power of ten.
-_SCALES = {"hundred": 2, "thousand": 3, "k": 3, "万": 4, "million": 6, "亿": 8, "billion": 9, "trillion": 12}
+SCALES = {"hundred": 2, "thousand": 3, "k": 3, "万": 4, "million": 6, "亿": 8, "billion": 9, "trillion": 12}
 # Each unit's usual name, and then its others.
 _UNITS = (
     "m meter metre", "cm centimeter centimetre", "mm millimeter millimetre", "km kilometer kilometre", "g gram",
@@ -219,7 +219,7 @@ def read(answer: str) -> Written:
     if len(unit) == 1 and unit.isalpha() and not _is_prose(text):  # the m of "2 m" may be a variable
         values += (text,)
     scale = unit.partition(" ")[0].removesuffix("s")
-    if power := _SCALES.get(scale):
+    if power := SCALES.get(scale):
         scaled = rf"({values[0]})\times10^{{{power}}}"
         return Written(text, values=(scaled, *values[1:]), doubtful=values[:1], scale=scale)
     doubtful = tuple(pattern.sub(meaning, values[0]) for pattern, meaning in _DOUBTS if pattern.search(values[0]))

@@ -1,6 +1,7 @@
 """Whether two numbers or formulas in LaTeX have the same value: True, False, or None where that can't be told."""
 
 import re
+import sys
 from collections.abc import Iterable
 from decimal import Context, Decimal
 from itertools import product
@@ -57,12 +58,15 @@ def same_value(right_text: str, given_text: str) -> bool | None:
 
 
 def as_decimal(text: str) -> Decimal | None:
-    """The value of a real number, to a float's precision. None for anything else."""
+    """The value of a real number, within a float's range and precision. None for anything else."""
     try:
         value = _number(parsed(text))
-        return Decimal(str(sympy.N(value, _FLOAT_DIGITS))) if value is not None and value.is_real else None
+        if value is None or not value.is_real:
+            return None
+        number = Decimal(str(sympy.N(value, _FLOAT_DIGITS)))
     except Exception:  # sympy raises all kinds
         return None
+    return number if abs(number.adjusted()) <= sys.float_info.max_10_exp else None
 
 
 def _compared(right: Any, given: Any, right_decimal: Decimal | None, given_decimal: Decimal | None) -> bool | None:
