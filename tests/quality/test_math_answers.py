@@ -345,6 +345,7 @@ def test_a_rate_on_another_scale_gets_no_score(answer, reference, expected):
         ("What is the energy, in units of $10^5$ J?", "300000", "3"),
         ("What is the result of the sale?", "a loss of $5", "-5"),
         ("What is the result of the sale?", "(5)", "-5"),
+        ("How fast is it? (Unit: 10 ^ 4 m/s)", "11180 m/s", "1.12"),
         ("What is the total?", "654 thousand", "653718"),
         ("By how much did sales decline?", "-5", "5"),
         ("What is the difference between the two years?", "5", "-5"),

@@ -36,7 +36,8 @@ _PREFIXES = {
     6: rf"\bmega{_METRIC}|\b(?-i:M[JW]|MHz|MPa|MeV)\b",
     9: rf"\bgiga{_METRIC}|\b(?-i:G[JW]|GHz|GPa|GeV)\b",
 }
-_NAMED_POWER = re.compile(r"\b(?:in|units? of|multiples? of) \W{0,3}10\^\{?-?(\d\d?)")  # as in "in units of 10^5 J"
+# As in "in units of 10^5 J" and "Unit: 10^5 J".
+_NAMED_POWER = re.compile(r"\b(?:in|[Uu]nits?(?: of|:)|multiples? of) \W{0,3}10 ?\^ ?\{?-?(\d\d?)")
 # Words that may stand in for a minus sign.
 _DOWNWARD = re.compile(
     r"\b(?:loss(?! of generality)(?:es)?|los[et]s?|(?:decreas|declin|reduc|depreciat)(?:e[sd]?|ion|tion)|"
