@@ -11,6 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.docs.manual import blocks_on, tracemill_arguments
+from tests.support.drafters import scripted_drafter
 from tests.support.project import ROOT
 from tracemill.cli import app
 
@@ -51,19 +52,26 @@ def table_rows(text):
 
 
 @pytest.mark.slow
-def test_the_guide_leads_from_prompts_to_the_bucket_and_a_trainers_files(empty_folder, tmp_path):
+def test_the_guide_leads_from_prompts_to_the_bucket_and_a_served_drafter(empty_folder, tmp_path):
     printed = ""
     for block in blocks_on("docs/guide.md"):
         if block.file:
             Path(block.file).write_text(block.text)
+        elif block.text.startswith("tracemill evaluate"):  # in place of the training, and of a validation split
+            scripted_drafter(Path("output/checkpoints/checkpoint_best"), empty_folder / MODEL)
+            with Path("prompts.jsonl").open("a") as prompts:
+                print(json.dumps({"id": "new", "prompt": "Where is Oslo?"}), file=prompts)
+            ledger = (tmp_path / "ledger").read_text()
+            assert "Acceptance length" in run_line(f"{block.text.strip()} --seconds 0")
         elif block.language == "sh":
             printed = "".join(map(run_line, block.command_lines()))
         elif block.language == "text":
             assert all(row in table_rows(printed) for row in table_rows(block.text)), printed
 
-    replies = [json.loads(line) for line in (tmp_path / "ledger").read_text().splitlines()]
+    replies = [json.loads(line) for line in ledger.splitlines()]
     rows = [json.loads(line) for line in (empty_folder / "traces/train/rows.jsonl").read_text().splitlines()]
     assert len(rows) == 6
     # Each reply was generated once, although the guide has a trial and two runs.
     assert sorted(row["input_ids"] for row in rows) == sorted(reply["prompt"] + reply["output"] for reply in replies)
+    assert (empty_folder / "served/model.safetensors").exists()
     assert "No server is running" in run_line("tracemill server status")
