@@ -1,6 +1,7 @@
 """An example: train a drafter whenever the Qwen3-8B data set has a new latest version, and keep the best one.
 
-It starts paused. Its worker, on the queue `gpu`, needs `speculators` and `vllm` on PATH; docs/drafters.md has the rest.
+It starts paused. Its worker, on the queue `gpu`, needs `vllm` on PATH, and `speculators` with its `python`.
+docs/drafters.md has the rest.
 """
 
 import os

@@ -74,6 +74,7 @@ def write_trainer(programs, home, served):
     scripts = {
         "speculators": f'echo "$1 $({TRACEMILL} server status) $(cat {served}/health)" >> {home}/trained\n'
         f"mkdir -p output/checkpoints; cp -rT {home}/to-train output/checkpoints/checkpoint_best",
+        "python": "true",  # which joins the splits
         "vllm": f'cd {served}; echo "$1" > health; exec {sys.executable} -m http.server -b 127.0.0.1',
     }
     for name, script in scripts.items():
