@@ -160,7 +160,7 @@ def test_only_a_new_latest_version_triggers_training_and_housekeeping_tidies_up(
     assert event["extra"]["uri"] == f"{project.recipe.uri}/versions/{project.manifest.version}"
     assert event["extra"]["counts"]["published"] == COUNT
     idle = "No server is running."
-    assert (airflow.home / "trained").read_text() == f"prepare-data {idle} serve\ntrain {idle} serve\n"
+    assert (airflow.home / "trained").read_text() == 2 * f"prepare-data {idle} serve\n" + f"train {idle} serve\n"
     assert port_is_free("127.0.0.1", 8000)
 
     for chance, is_better in ((0.95, True), (0.6, False)):
@@ -169,6 +169,8 @@ def test_only_a_new_latest_version_triggers_training_and_housekeeping_tidies_up(
         assert trained_by_hand(f"with_{chance}") == "success" and (current.resolve() != before) is is_better
     assert json.loads((current / "config.json").read_text())["scripted"]["drafts"] == {"": 0.95}
     assert len(re.findall("<b style", airflow.data_set_tab(run.dag_id).text)) == 3
+    ledger = project.folder / "ledger"
+    ledger.write_text("".join(ledger.read_text().splitlines(keepends=True)[:COUNT]))  # without the evaluations' replies
 
     run.clear(task_ids=["publish"], only_failed=False, include_downstream=True)
     run.assert_complete()
