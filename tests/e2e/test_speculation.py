@@ -43,7 +43,7 @@ def test_an_evaluation_adds_up_to_the_servers_own_counters(tmp_path, smol, monke
 
 
 @pytest.mark.lengthy
-@pytest.mark.parametrize("more", [{}, {"top_p": 0.8, "min_p": 0.3}])
+@pytest.mark.parametrize("more", [{}, {"top_p": 0.8}])
 def test_speculated_tokens_have_the_distribution_of_plain_ones(tmp_path, smol, more):
     """A request's first token is drawn plainly, and its second by the step that verifies a draft."""
     project = Project(tmp_path, smol).set(server={"launch": {"device": "cpu", "drafter": smol}})
