@@ -18,6 +18,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, BinaryIO
 
+from tracemill.errors import TracemillError
+
 _FILE = re.compile(r"\.\w{8,32}\.tmp")
 _FOLDER_LOCK = "in-use"
 
@@ -63,6 +65,20 @@ def folder(parent: Path | None = None) -> Iterator[Path]:
         inner = Path(outer, "files")
         inner.mkdir()
         yield inner
+
+
+@contextmanager
+def file_to_fill() -> Iterator[Path]:
+    """An empty file under TMPDIR, for something too large to hold in memory."""
+    try:
+        with folder() as parent:
+            path = parent / "file"
+            path.touch()
+            yield path
+    except OSError as error:
+        raise TracemillError(
+            f"Cannot write to {tempfile.gettempdir()}: {error.strerror or error}. Free some space, or set TMPDIR."
+        ) from None
 
 
 def _folder_prefix(parent: Path | None) -> str:

@@ -20,7 +20,7 @@ _KEYED_SAMPLING = (
 )
 _NOT_IN_KEYS = ("samples", "max_new_tokens", "max_total_tokens")
 _KEYED_OUTPUT = ("shard_mb", "validation_share", "exports", "draft_vocab_size", "draft_vocab_revision")
-_OUTPUT_PLACE = {"uri", "connection", "shared"}
+_UNKEYED_OUTPUT = {"uri", "connection", "shared", "parallel_writers"}
 
 
 def conversation_id(script: Script) -> str:
@@ -62,7 +62,7 @@ def generation_key(settings: str, script: Script, turn: int, parent: str | None,
 
 def version_content(chosen: str, output: Output, partial: bool, wrapper: Sequence[str]) -> str:
     """The end of a version's name. An answer's wrapper is in it because it changes `content`, and no verdict."""
-    changed = output.model_dump(exclude_defaults=True, exclude=_OUTPUT_PLACE)
+    changed = output.model_dump(exclude_defaults=True, exclude=_UNKEYED_OUTPUT)
     settings = {name: getattr(output, name) for name in _KEYED_OUTPUT} | dict(sorted(changed.items()))
     return digest(chosen, settings, partial, *filter(None, wrapper))[:12]
 

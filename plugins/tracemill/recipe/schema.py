@@ -152,6 +152,11 @@ class Output(Section):
     draft_vocab_size: Count | None = None
     draft_vocab_revision: int = 0
     share_files: bool = False
+    parallel_writers: Count | None = None
+
+    @property
+    def shard_bytes(self) -> int:
+        return max(1, int(self.shard_mb * 2**20))
 
     @field_validator("uri")
     @classmethod

@@ -181,8 +181,12 @@ def peek(storage: Storage, key: str, columns: Sequence[str]) -> pa.Table:
     return JOURNAL.empty_table().select(columns)
 
 
+def read_records(storage: Storage, key: str) -> pa.Table:
+    return journal_columns(_read_checked(storage, key), JOURNAL.names)
+
+
 def read_traces(storage: Storage, key: str) -> dict[str, Trace]:
-    return traces_in(journal_columns(_read_checked(storage, key), JOURNAL.names), key)
+    return traces_in(read_records(storage, key), key)
 
 
 def traces_in(table: pa.Table, key: str) -> dict[str, Trace]:

@@ -42,7 +42,7 @@ class TooCostly(Exception):
     """A call has used up its job's processor_seconds."""
 
 
-class _Lost(Exception):
+class Lost(Exception):
     """The child gave no answer, and is gone."""
 
     def __init__(self, status: int | None) -> None:
@@ -50,9 +50,11 @@ class _Lost(Exception):
         self.status = status
 
     def what(self, job: Job) -> str:
-        if self.status is None:
-            return f"took over {job.seconds:g} s"
-        if self.status < 0:
+        return f"took over {job.seconds:g} s" if self.status is None else self.ending
+
+    @property
+    def ending(self) -> str:
+        if self.status and self.status < 0:
             return f"crashed with signal {-self.status} ({signal.strsignal(-self.status)})"
         return f"ended its process with status {self.status}"
 
@@ -65,7 +67,7 @@ class Runner:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._child: _Child | None = None
+        self._child: Child | None = None
         self._sources: dict[str, str] = {}  # by title, as first loaded
 
     def load(self, job: Job, stop: threading.Event) -> str:
@@ -82,7 +84,7 @@ class Runner:
             while True:
                 try:
                     return self._loaded(job, stop).ask(question, job.seconds, stop)
-                except _Lost as lost:
+                except Lost as lost:
                     if job.processor_seconds and lost.status == -signal.SIGPROF:
                         raise TooCostly from None
                     if not is_first_try:
@@ -110,16 +112,16 @@ class Runner:
                 return
         raise Stopped
 
-    def _loaded(self, job: Job, stop: threading.Event) -> "_Child":
+    def _loaded(self, job: Job, stop: threading.Event) -> "Child":
         """A live child that has loaded the job."""
         try:
             if self._child is None or not self._child.close.alive:
-                self._child = _Child()
+                self._child = Child()
                 self._child.ask(os.getpid, _START_SECONDS, stop)  # so that its start uses none of the job's time
             if job.title in self._child.titles:
                 return self._child
             source = self._child.ask(partial(child.load, job.title, job.load), job.seconds, stop)
-        except _Lost as lost:
+        except Lost as lost:
             raise UsageError(f"{job.title} {lost.what(job)} while it was loading. {lost.advice(job)}.") from None
         if self._sources.setdefault(job.title, source) != source:  # its judgements would pass for the old code's
             raise TracemillError(f"{job.title} was edited during the run. Run again; every generation is kept.")
@@ -127,7 +129,9 @@ class Runner:
         return self._child
 
 
-class _Child:
+class Child:
+    """A process that answers one question at a time, and ends with this one."""
+
     def __init__(self) -> None:
         self.titles: set[str] = set()  # of the jobs that it has loaded
         self._connection, theirs = Pipe()
@@ -152,13 +156,13 @@ class _Child:
                 if stop.is_set():
                     raise Stopped
                 if time.monotonic() > deadline:
-                    raise _Lost(None)
+                    raise Lost(None)
             answer = exchange.result()
         except BaseException as error:
             self.close.detach()
             status = _kill(self._guard)
             if isinstance(error, EOFError | OSError):
-                raise _Lost(status) from None
+                raise Lost(status) from None
             raise
         if isinstance(answer, TracemillError):
             raise answer
