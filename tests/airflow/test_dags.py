@@ -72,10 +72,13 @@ def test_the_shipped_recipes():
         "generate": ["plan", "start_server"],
         "stop_server": ["generate", "start_server"],
         "validate": ["generate"],
-        "publish": ["validate"],
+        "shuffle": ["validate"],
+        "write": ["shuffle", "validate"],
+        "publish": ["validate", "write"],
         "finish": ["generate", "publish", "stop_server"],
     }
-    assert kimi["mapped"] == ["stage", "generate"] and kimi["teardowns"] == ["stop_server", "finish"]
+    assert kimi["mapped"] == ["stage", "generate", "shuffle", "write"]
+    assert kimi["teardowns"] == ["stop_server", "finish"]
     assert kimi["retries"] == [[3, 2, 450]] and kimi["limits"] == [False, 1, None]
 
 

@@ -76,7 +76,8 @@ def _read(path: Path) -> _RecipeFile:
         recipe = load_recipe(path)
     except UsageError as error:
         return _RecipeFile(path, remembered(path) or salvaged(path), error=str(error))
-    return _RecipeFile(path, outline_of(recipe.name, recipe.schedule, recipe.server, recipe.generate), recipe)
+    outline = outline_of(recipe.name, recipe.schedule, recipe.server, recipe.generate, recipe.output.parallel_writers)
+    return _RecipeFile(path, outline, recipe)
 
 
 def _claim_to_its_name(file: _RecipeFile) -> tuple[bool, bool]:
@@ -127,6 +128,7 @@ def _add_tasks(dag: DAG, path: Path, outline: Outline, refusal: str | None = Non
         "max_retry_delay": timedelta(seconds=outline.idle_timeout / 2),
     }
     at_server = retrying | ({"queue": outline.queue} if outline.queue else {})
+    in_batches = retrying | {"max_active_tis_per_dagrun": outline.parallel_writers}
     with dag:
         prepare = ops.PrepareOperator(task_id="prepare", recipe=str(path), refusal=refusal, **retrying)
         stage = ops.StageOperator.partial(task_id="stage", map_index_template="{{ task.source }}", **retrying).expand(
@@ -143,10 +145,14 @@ def _add_tasks(dag: DAG, path: Path, outline: Outline, refusal: str | None = Non
         stop_server = ops.StopServerOperator(task_id="stop_server", **at_server)
         # With no chunks `generate` is skipped, and so by default would be all that follows it.
         validate = ops.ValidateOperator(task_id="validate", trigger_rule="none_failed", **retrying)
-        publish = ops.PublishOperator(task_id="publish", **retrying)
+        shuffle = ops.ShuffleOperator.partial(task_id="shuffle", **in_batches).expand(batch=validate.output)
+        write = ops.WriteOperator.partial(task_id="write", **in_batches).expand(batch=validate.output)
+        # A small version has no batches, so those two are skipped.
+        publish = ops.PublishOperator(task_id="publish", trigger_rule="none_failed_min_one_success", **retrying)
         finish = ops.FinishOperator(task_id="finish", publish_if_skipped=True, **at_server)
 
         stage >> plan >> start_server >> generate >> validate >> publish >> finish
+        shuffle >> write >> publish
         generate >> stop_server.as_teardown(setups=start_server, on_failure_fail_dagrun=True) >> finish
         generate >> finish  # when only failed tasks are cleared, nothing else would make it wait for them
         # Teardowns run even after a run is marked failed, and would otherwise turn it green.

@@ -166,13 +166,40 @@ class StopServerOperator(_Step):
 
 
 class ValidateOperator(_Step):
-    def _step(self, context: Context) -> None:
+    """Returns the batches in which the version can be written, each as its index and their count."""
+
+    def _step(self, context: Context) -> list[dict[str, int]]:
+        from tracemill.steps.publish import count_batches
         from tracemill.steps.validate import validate
 
         self._perform(context, validate)
+        count = self._perform(context, count_batches)
+        return [{"index": index, "count": count} for index in range(count)]
+
+
+class _BatchStep(_Step):
+    def __init__(self, *, batch: dict[str, int], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.batch = batch
+
+
+class ShuffleOperator(_BatchStep):
+    def _step(self, context: Context) -> None:
+        from tracemill.steps.publish import shuffle
+
+        self._perform(context, shuffle, self.batch["index"], self.batch["count"])
+
+
+class WriteOperator(_BatchStep):
+    def _step(self, context: Context) -> None:
+        from tracemill.steps.publish import write
+
+        self._perform(context, write, self.batch["index"], self.batch["count"])
 
 
 class PublishOperator(_Step):
+    """Also writes whatever no WriteOperator has written."""
+
     def _step(self, context: Context) -> None:
         from tracemill.steps.publish import publish
 
@@ -199,7 +226,7 @@ class FinishOperator(_Step):
         self._stop_servers(context)
         run = self._run(context)
         must_publish = self.publish_if_skipped and self._publish_stays_skipped(context)
-        outcome = conclude(run) if must_publish else finish(run)
+        outcome = conclude(run, processes=1) if must_publish else finish(run)
         if news := announcement(run, outcome):
             context["outlet_events"][self.ALIAS].add(dataset_asset(run.recipe.name), extra=news.extra)
             # Airflow records the event together with the task's success, and calls this afterwards.

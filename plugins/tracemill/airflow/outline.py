@@ -23,6 +23,7 @@ from tracemill.recipe.schema import MOST_PARALLEL_CHUNKS, Generate, Server, is_s
 log = logging.getLogger(__name__)
 
 _SECTIONS: dict[str, type[BaseModel]] = {"server": Server, "generate": Generate}
+_WRITERS = 4  # few enough for the memory of one small host
 
 
 class Outline(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,9 +34,10 @@ class Outline(msgspec.Struct, frozen=True, kw_only=True):
     retry_delay: float
     idle_timeout: float
     parallel_chunks: int
+    parallel_writers: int = _WRITERS
 
 
-def outline_of(name: str, schedule: str | None, server: Server, chunks: Generate) -> Outline:
+def outline_of(name: str, schedule: str | None, server: Server, chunks: Generate, writers: int | None) -> Outline:
     # With 512 slots, a chunk's longest reply lasts while the next three or four chunks are sent.
     enough = min(MOST_PARALLEL_CHUNKS, 3 + 3 * _server_count(server))
     return Outline(
@@ -46,6 +48,7 @@ def outline_of(name: str, schedule: str | None, server: Server, chunks: Generate
         retry_delay=chunks.retry_delay,
         idle_timeout=server.idle_timeout,
         parallel_chunks=chunks.parallel_chunks or enough,
+        parallel_writers=writers or _WRITERS,
     )
 
 
@@ -84,11 +87,14 @@ def salvaged(path: Path) -> Outline:
     except UsageError:
         content = _line_by_line(path)
     schedule = _at(content, "schedule")
+    output = _at(content, "output")
+    writers = _at(output, "parallel_writers") if isinstance(output, dict) else None
     return outline_of(
         as_name(str(_at(content, "name") or path.stem)),
         schedule if is_schedule(schedule) else None,
         Server.model_validate(_sound_values(content, "server")),
         Generate.model_validate(_sound_values(content, "generate")),
+        writers if type(writers) is int and writers > 0 else None,
     )
 
 
@@ -117,7 +123,7 @@ def _line_by_line(path: Path) -> dict[str, Any]:
         for block in re.split(r"\n(?=\w)", path.read_text("utf-8-sig", errors="replace")):
             key, _, rest = re.sub(r"(?m)(^|\s)#.*", "", block).strip().partition(":")
             inner = re.findall(r"(\w+): +([^\s,{}\[\]]+)", rest)
-            if key in _SECTIONS and inner:
+            if key in (*_SECTIONS, "output") and inner:
                 content[key] = {name: _value(text) for name, text in inner}
             else:
                 content[key] = rest.partition("\n")[0].strip(" \"'")

@@ -14,6 +14,7 @@ from tracemill.dataset.versions.manifest import (
     COUNTS,
     LATEST,
     LISTINGS,
+    PUBLISHING,
     SHARED,
     File,
     Latest,
@@ -139,6 +140,8 @@ def _plan(storage: Storage, retention: Retention, generations: bool, beside_a_ru
         return pruning
     if not unfinished:
         doom("files that only old versions used", _unused_shared_files(tree, staying, opened))
+        for keys in filter(tree.quiet, tree.groups(f"{PUBLISHING}/").values()):
+            doom("unfinished versions", keys)
     if all(tree.has_run_file(run, "plan.json") for run in unfinished):  # else one may be staging
         going = pruning.doomed.get("plans of old runs", {})
         doom("staged copies of old sources", _unused_staged_files(storage, tree, going))

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 
 from tracemill.client.admission import OtherModel
 from tracemill.client.pool.roster import NoServer
@@ -23,6 +24,7 @@ from tracemill.steps.generate.replay import Mismatch
 from tracemill.steps.plan import plan
 from tracemill.steps.prepare import new_run_id, prepare
 from tracemill.steps.publish import publish
+from tracemill.steps.publish.processes import writers_on_this_host
 from tracemill.steps.run import Run, perform
 from tracemill.steps.serve import start_server
 from tracemill.steps.stage import stage
@@ -63,8 +65,10 @@ def finish_early(run: Run) -> Outcome:
     return conclude(run)
 
 
-def conclude(run: Run) -> Outcome:
-    return finish(run, after=(validate, publish))
+def conclude(run: Run, processes: int | None = None) -> Outcome:
+    """`processes` write the shards; by default as many as this host has room for."""
+    processes = processes or writers_on_this_host(run.recipe.output)
+    return finish(run, after=(validate, partial(publish, processes=processes)))
 
 
 def _generate_all(run: Run, chunks: int) -> None:

@@ -58,8 +58,11 @@ def test_a_night_stores_only_its_new_rows_and_pruning_harms_no_other_version(
     before, after = bulk(first), bulk(project.manifest)
     new = [file for key, file in after.items() if key not in before]
     assert len(before) > 10 and before.keys() < after.keys() and sum(file.rows or 0 for file in new) == 2
-    uploads = [key for key in written if re.search(r"^files/|/data/|/quarantine/|\.jsonl", key)]
-    assert len(uploads) == len(new) + 1  # and the empty quarantine
+    uploads = [key for key in written if re.search(r"^files/|/data/|/quarantine/|/ready/|\.jsonl", key)]
+    # The two exports have the same bytes, and the quarantine is empty.
+    assert {key.rpartition("/")[2] for key in uploads} == {
+        file.sha256 for file in project.manifest.files if file in new or file.path.startswith("quarantine/")
+    }
     if (place, shares) == ("folder", False):
         links = [
             Path(project.recipe.uri, "versions", m.version, "data/train-00000.parquet")
@@ -147,7 +150,7 @@ def test_a_publish_that_is_repeated_after_its_base_has_changed_mixes_no_files(pr
     generate(run, 0)
     validate(run)
     with monkeypatch.context() as killed, pytest.raises(ZeroDivisionError):
-        killed.setattr(writer.VersionWriter, "close_exports", lambda *_: 1 / 0)
+        killed.setattr(writer.VersionWriter, "add_export_vocabularies", lambda *_: 1 / 0)
         publish(run)
     project.storage.delete(project.storage.list(f"{first.folder}/data"))
     publish(run)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
+from tracemill import scratch
 from tracemill.dataset import journal
 from tracemill.dataset.forgetting import finding
 from tracemill.dataset.forgetting.amending import Amendment, amend, amendment_of, quotations
@@ -15,7 +16,7 @@ from tracemill.dataset.origins import remove_origins
 from tracemill.dataset.runs.folder import RUNS
 from tracemill.dataset.state import DATASET
 from tracemill.dataset.tombstones import read_forgotten, store_forgotten
-from tracemill.dataset.versions.manifest import COUNTS, LATEST, LISTINGS, SHARED, derived_keys, shared_key
+from tracemill.dataset.versions.manifest import COUNTS, LATEST, LISTINGS, PUBLISHING, SHARED, derived_keys, shared_key
 from tracemill.dataset.versions.reader import all_versions
 from tracemill.errors import FatalError, UsageError
 from tracemill.recipe import Recipe
@@ -93,6 +94,7 @@ def _forget(
         remove_origins(storage, forgotten.conversations)
         storage.delete(leftovers)
         storage.sweep()
+        scratch.sweep_folders()  # a killed publish leaves a shard there
     verb = "Removed" if apply else "Would remove"
     yield f"{verb} {replies.unshared:,} stored replies, and {len(leftovers):,} scratch files."
     yield from _old_copies(storage, apply)
@@ -141,7 +143,7 @@ def _leftovers(storage: Storage) -> list[str]:
     }
     unfinished_versions = storage.folders("versions") - {version.name for version in versions}
     return [
-        *(key for folder in ("work/staged", "work/damaged") for key in storage.list(folder)),
+        *(key for folder in ("work/staged", "work/damaged", PUBLISHING) for key in storage.list(folder)),
         *(key for key in storage.list(RUNS) if not PurePosixPath(key).parts[3].startswith(_WITHOUT_PROMPTS)),
         *(key for folder in (SHARED, COUNTS, LISTINGS) for key in storage.list(folder) if key not in used),
         *(key for name in unfinished_versions for key in storage.list(f"versions/{name}")),

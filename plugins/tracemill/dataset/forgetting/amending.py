@@ -18,6 +18,7 @@ from tracemill.dataset.versions.manifest import (
     DUPLICATED,
     LATEST,
     LOW_SCORE,
+    PUBLISHING,
     QUARANTINED,
     Counts,
     File,
@@ -33,6 +34,7 @@ from tracemill.dataset.versions.manifest import (
 )
 from tracemill.dataset.versions.privacy import Privacy
 from tracemill.dataset.versions.reader import Version, all_versions
+from tracemill.dataset.versions.ready import ReadyFiles
 from tracemill.dataset.versions.writer import VersionWriter
 from tracemill.digest import digest
 from tracemill.model.words import words_of
@@ -138,14 +140,13 @@ def _write(storage: Storage, amendment: Amendment, forgotten: Forgotten, name: s
     version = amendment.version
     old = version.manifest
     shard = temporary / "shard.parquet"
-    folder = VersionWriter(
-        storage,
-        f"versions/{name}",
-        base=version,
-        output=Output.model_validate(old.recipe["output"]),
-        vocab_size=old.model["vocab_size"],
-        scratch=temporary,
-    )
+    output = Output.model_validate(old.recipe["output"])
+    work = f"{PUBLISHING}/{name}"
+    ready = ReadyFiles(storage, work, base=version, exports=output.exports, vocab_size=old.model["vocab_size"])
+    if not storage.exists(f"versions/{name}/manifest.json"):
+        storage.delete(storage.list(f"versions/{name}"))  # an interrupted attempt's files may have other bytes
+    folder = VersionWriter(storage, f"versions/{name}", output)
+    shards = []
     copies = Counter[str]()  # duplicates of the forgotten rows, by source
     for file in old.files:
         if file.path.startswith("rejected/"):
@@ -163,11 +164,13 @@ def _write(storage: Storage, amendment: Amendment, forgotten: Forgotten, name: s
             table = without(version.table(file), "conversation_id", forgotten.conversations)
             write_shard(table, shard)
             if len(table) or file.stem == QUARANTINED:
-                folder.add_shard(file.path, table, shard, content=None)
+                shards.append(ready.completed(ready.store(file.path, shard, len(table), content=None), table))
         elif file.holds_replies:
-            folder.keep_shard(file)
+            shards.append(ready.kept(file))
+    folder.add_shards(shards)
+    storage.delete(storage.list(work))
     draft = version.draft_vocabulary()
-    folder.close_exports(draft)
+    folder.add_export_vocabularies(draft)
     folder.add(vocabulary.FILE, documents.encode(draft))
     folder.add("report.html", _REPORT)
     manifest = replace(

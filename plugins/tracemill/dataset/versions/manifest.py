@@ -17,6 +17,7 @@ SHARED = "files"
 WITHDRAWN = "withdrawn"
 COUNTS = "work/counts"
 LISTINGS = "work/listings"
+PUBLISHING = "work/publishing"  # a folder for each version whose files are being written
 # The stems of a version's shards. All but the last hold replies.
 TRAIN = "data/train"
 VALIDATION = "data/validation"

@@ -36,6 +36,29 @@ from tracemill.trainers import vocabulary
 
 
 @dataclass(frozen=True)
+class StoredFile:
+    """A file, and where its bytes are."""
+
+    key: str
+    file: File
+
+    def is_intact(self, storage: Storage) -> bool:
+        """Judged by the file's checksum where reading is cheap, and else by its size."""
+        with suppress(Missing), storage.open(self.key) as stream:
+            if storage.remote:
+                return stream.seek(0, os.SEEK_END) == self.file.bytes
+            return measure(stream) == (self.file.bytes, self.file.sha256)
+        return False
+
+    def table(self, storage: Storage) -> pa.Table:
+        where = f"{storage.uri}/{self.key}"
+        data = storage.get(self.key)
+        if hashlib.sha256(data).hexdigest() != self.file.sha256:
+            raise FatalError(f"{where} does not match its checksum. Delete it, and run again.")
+        return from_parquet(data, where)
+
+
+@dataclass(frozen=True)
 class Version:
     storage: Storage
     prefix: str  # of its files' keys
@@ -55,6 +78,9 @@ class Version:
     def key(self, file: File) -> str:
         return shared_key(file) if file.shared else self.prefix + file.path
 
+    def stored(self, file: File) -> StoredFile:
+        return StoredFile(self.key(file), file)
+
     def stored_sizes(self) -> dict[str, int]:
         """The sizes of the files that are in the version's folder now, and of its shared files, by path."""
         sizes = {key.removeprefix(self.prefix): entry.size for key, entry in self.storage.list(self.prefix).items()}
@@ -64,12 +90,7 @@ class Version:
         return sizes
 
     def is_intact(self, file: File) -> bool:
-        """Judged by the file's checksum where reading is cheap, and else by its size."""
-        with suppress(Missing), self.open(file) as stream:
-            if self.storage.remote:
-                return stream.seek(0, os.SEEK_END) == file.bytes
-            return measure(stream) == (file.bytes, file.sha256)
-        return False
+        return self.stored(file).is_intact(self.storage)
 
     def lost_files(self) -> list[str]:
         """The files that are gone or have another size. One listing tells that; `verify` reads them too."""

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -9,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tracemill.dataset.records import seeded_order
 from tracemill.dataset.versions.manifest import LOW_SCORE, QUARANTINED, TRAIN, VALIDATION, File
 from tracemill.dataset.versions.reader import Version
 from tracemill.model.spec import mode_name
+from tracemill.storage.scatter import groups
 from tracemill.storage.tables import hashes, values
 
 _REVISION = 1  # raise it when the same records would give other rows, so that no shard is kept
@@ -34,45 +37,44 @@ _SHOWN = (
 )
 
 
+class Cut(NamedTuple):
+    """The rows of the verdicts that go into one new shard, in their order."""
+
+    stem: str
+    rows: NDArray[np.intp]
+
+
 @dataclass(frozen=True)
 class Layout:
     kept: list[File]
-    fresh: dict[str, NDArray[np.intp]]  # rows of the verdicts, by the stem of their shards
+    fresh: list[Cut]
     sizes: NDArray[np.int64]  # of each row
-    _ids: NDArray[np.uint64]  # ascending, as the verdicts are
-    _marks: NDArray[np.uint64]
-
-    def content(self, ids: NDArray[np.uint64]) -> str:
-        """A digest of all that shows in a shard with these rows."""
-        return hashlib.sha256(self._marks[np.searchsorted(self._ids, ids)].tobytes()).hexdigest()[:32]
-
-    def first_number(self, stem: str) -> int:
-        return max((file.number + 1 for file in self.kept if file.stem == stem), default=0)
-
-    def rows_in(self, base: Version, shard: File) -> NDArray[np.intp] | None:
-        """The verdicts' rows that a shard of the base version holds, if it is intact and shows them as they are now."""
-        if not shard.content:
-            return None
-        ids = base.hashes(shard, "id")
-        rows = np.searchsorted(self._ids, ids).clip(max=len(self._ids) - 1)
-        has_same_rows = len(rows) > 0 and (self._ids[rows] == ids).all()
-        return rows if has_same_rows and self.content(ids) == shard.content and base.is_intact(shard) else None
+    marks: NDArray[np.uint64]  # for each row, a hash of all that shows of it in a shard
 
 
-def lay_out(verdicts: pa.Table, limit: int, forms: dict[str, str], base: Version | None) -> Layout:
+def content_of(marks: NDArray[np.uint64]) -> str:
+    """A digest of all that shows in a shard whose rows have these marks."""
+    return hashlib.sha256(marks.tobytes()).hexdigest()[:32]
+
+
+def lay_out(verdicts: pa.Table, *, limit: int, seed: int, forms: dict[str, str], base: Version | None) -> Layout:
     """`limit`: a shard's most bytes. `forms`: for each mode, a digest of what decides how its ids become text."""
-    layout = Layout(
-        kept=[], fresh={}, sizes=_sizes(verdicts), _ids=hashes(verdicts["id"]), _marks=_marks(verdicts, forms, limit)
-    )
+    layout = Layout(kept=[], fresh=[], sizes=_sizes(verdicts), marks=_marks(verdicts, forms, limit))
+    ids = hashes(verdicts["id"])  # ascending, as the verdicts are
+    shuffled = np.argsort(seeded_order(ids, seed))
     for stem, unplaced in _members(verdicts).items():
-        reusable = _reusable(layout, base, stem, unplaced) if base else {}
+        reusable = _reusable(base, stem, unplaced, ids, layout.marks) if base else {}
         small = [file for file, rows in reusable.items() if layout.sizes[rows].sum() < _SMALL * limit]
         merged = small if len(small) >= _MOST_SMALL else []
         for file, rows in reusable.items():
             if file not in merged:
                 layout.kept.append(file)
                 unplaced[rows] = False
-        layout.fresh[stem] = np.flatnonzero(unplaced)
+        rows = shuffled[unplaced[shuffled]]
+        if len(rows):
+            layout.fresh.extend(Cut(stem, rows[among]) for _, among in groups(np.cumsum(layout.sizes[rows]) // limit))
+        elif stem == QUARANTINED and not reusable:
+            layout.fresh.append(Cut(stem, rows))  # an empty file, so that a reader's glob finds one
     return layout
 
 
@@ -85,12 +87,18 @@ def _members(verdicts: pa.Table) -> dict[str, NDArray[np.bool_]]:
     return {TRAIN: sound & ~held_out, VALIDATION: sound & held_out, QUARANTINED: faulty, LOW_SCORE: low}
 
 
-def _reusable(layout: Layout, base: Version, stem: str, members: NDArray[np.bool_]) -> dict[File, NDArray[np.intp]]:
-    """The base version's shards of this stem that could stay, with their rows."""
+def _reusable(
+    base: Version, stem: str, members: NDArray[np.bool_], ids: NDArray[np.uint64], marks: NDArray[np.uint64]
+) -> dict[File, NDArray[np.intp]]:
+    """The base version's shards of this stem that are intact and show their rows as they are now, with those rows."""
     found = {}
     for file in base.files(f"{stem}-"):
-        rows = layout.rows_in(base, file)
-        if rows is not None and members[rows].all():
+        if not file.content:
+            continue
+        own = base.hashes(file, "id")
+        rows = np.searchsorted(ids, own).clip(max=len(ids) - 1)
+        has_same_rows = len(rows) > 0 and (ids[rows] == own).all() and members[rows].all()
+        if has_same_rows and content_of(marks[rows]) == file.content and base.is_intact(file):
             found[file] = rows
     return found
 
@@ -105,7 +113,6 @@ def _sizes(verdicts: pa.Table) -> NDArray[np.int64]:
 
 
 def _marks(verdicts: pa.Table, forms: dict[str, str], limit: int) -> NDArray[np.uint64]:
-    """For each row, a hash of all that shows of it in a shard."""
     marks = bytearray()
     for start in range(0, len(verdicts), 50_000):
         part = verdicts.slice(start, 50_000)

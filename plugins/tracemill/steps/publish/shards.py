@@ -1,8 +1,7 @@
-"""The chosen records as Parquet shards: shuffled, of bounded size, and built in bounded memory."""
+"""A write job: the chosen records as Parquet shards of bounded size, each with its part of the exports."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import count
+from collections.abc import Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,83 +10,73 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.dataset import journal
-from tracemill.dataset.records import DATA, LIST_END, QUARANTINE, REJECTED, Trace, seeded_order
-from tracemill.dataset.runs.results import Staged
+from tracemill import scratch
+from tracemill.dataset.records import DATA, LIST_END, QUARANTINE, Trace
 from tracemill.dataset.versions.manifest import QUARANTINED
+from tracemill.dataset.versions.reader import read_version
+from tracemill.dataset.versions.ready import ReadyFiles, ReadyShard
+from tracemill.errors import Stopped
 from tracemill.model.chat import Chat
 from tracemill.model.messages import openai_message
 from tracemill.model.spec import mode_name
 from tracemill.quality.checker import read_reply
-from tracemill.steps.publish.layout import Layout
-from tracemill.storage import Storage
-from tracemill.storage.scatter import Scatter, groups
-from tracemill.storage.tables import hashes, id_lists, read_table, to_parquet, values, write_shard
+from tracemill.steps.publish.jobs import Jobs, NewShard
+from tracemill.steps.publish.layout import content_of
+from tracemill.steps.publish.parcels import received
+from tracemill.steps.run import Run
+from tracemill.storage import Missing
+from tracemill.storage.tables import id_lists, read_table, values, write_shard
 
-_BUCKETS = 4  # in a shard, since sorting one takes three times its size
-
-
-@dataclass(frozen=True)
-class Shard:
-    stem: str
-    number: int
-    rows: pa.Table
-    parquet: bytes | Path  # a file lasts until the next shard is made
-
-    @property
-    def path(self) -> str:
-        return f"{self.stem}-{self.number:05d}.parquet"
+_ROWS_AS_OBJECTS = 500
 
 
-def new_shards(
-    storage: Storage,
-    chat: Callable[[], Chat],
-    verdicts: pa.Table,
-    layout: Layout,
-    *,
-    seed: int,
-    limit: int,
-    scratch: Path,
-) -> Iterator[Shard]:
-    """The shards of the rows that the layout has none for.
-
-    The rows are built one journal file at a time and dealt to buckets on disk. A shard is then read from its buckets.
-    """
-    ranks = np.argsort(np.argsort(seeded_order(hashes(verdicts["id"]), seed)))
-    buckets = np.zeros(len(verdicts), np.int64)
-    stems: list[str] = []  # of each new shard
-    for stem, members in layout.fresh.items():
-        rows = members[np.argsort(ranks[members])]
-        shards, parts = np.divmod(np.cumsum(layout.sizes[rows]) * _BUCKETS // limit, _BUCKETS)
-        used, numbers = np.unique(shards, return_inverse=True)
-        buckets[rows] = (len(stems) + numbers) * _BUCKETS + parts
-        stems += [stem] * len(used)
-        if stem == QUARANTINED and not len(used) and layout.first_number(stem) == 0:
-            stems.append(stem)  # an empty file, so that a reader's glob finds one
-
-    scatter = Scatter(scratch, QUARANTINE)
-    fresh = np.concatenate(list(layout.fresh.values()))
-    files = verdicts["file"].combine_chunks().dictionary_encode()
-    for number, among in groups(files.indices.to_numpy()[fresh]):
-        traces = journal.read_traces(storage, files.dictionary[number].as_py())
-        rows = fresh[among]
-        scatter.add(_build(chat(), verdicts.take(rows), traces), buckets[rows], ranks[rows])
-    del verdicts
-
-    numbering = {stem: count(layout.first_number(stem)) for stem in stems}
-    file = scratch / "shard.parquet"
-    for number, stem in enumerate(stems):
-        table = pa.concat_tables(scatter.take(number * _BUCKETS + part) for part in range(_BUCKETS))
-        for part in _within(limit, table if stem == QUARANTINED else table.select(DATA.names), file):
-            yield Shard(stem, next(numbering[stem]), part, file)
-        del table, part  # before the next is loaded
+def ready_files(run: Run, jobs: Jobs) -> ReadyFiles:
+    base = read_version(run.storage, jobs.base) if jobs.base else None
+    if jobs.base and not base:
+        raise Missing(f"Version {jobs.base} was removed while the next was being written. Try again.")
+    exports = run.recipe.output.exports
+    return ReadyFiles(run.storage, jobs.folder, base=base, exports=exports, vocab_size=run.settings.model.vocab_size)
 
 
-def rejected_shards(storage: Storage, sources: list[Staged]) -> Iterator[Shard]:
-    parts = [part for staged in sources for part in staged.rejected_parts]
-    tables = (read_table(storage, part) for part in parts) if parts else [REJECTED.empty_table()]
-    for number, table in enumerate(tables):
-        yield Shard("rejected/part", number, table, to_parquet(table))
+def write_job(run: Run, jobs: Jobs, number: int) -> list[ReadyShard]:
+    """Returns the job's new shards, which have yet to be numbered. What an earlier attempt has written stands."""
+    job = jobs.writes[number]
+    ready = ready_files(run, jobs)
+    for file in job.kept:
+        ready.kept(file)
+    verdicts = cache(partial(read_table, run.storage, jobs.write_input(number)))
+    traces = cache(partial(received, run, jobs, number))
+    shards = []
+    start = 0
+    for shard in job.new:
+        if found := ready.find(shard.content):
+            shards += map(ready.completed, found)
+        else:
+            shards += _write(run, ready, shard, verdicts().slice(start, shard.rows), traces() if shard.rows else {})
+        start += shard.rows
+    return shards
+
+
+def _write(
+    run: Run, ready: ReadyFiles, shard: NewShard, verdicts: pa.Table, traces: dict[str, Trace]
+) -> list[ReadyShard]:
+    """One file, or several if the rows take more room than was foreseen."""
+    tables = []
+    for start in range(0, len(verdicts), _ROWS_AS_OBJECTS):
+        if run.stop.is_set():
+            raise Stopped
+        tables.append(_build(run.chat, verdicts.slice(start, _ROWS_AS_OBJECTS), traces))
+    table = pa.concat_tables(tables or [QUARANTINE.empty_table()])
+    if shard.stem != QUARANTINED:
+        table = table.select(DATA.names)
+    marks = verdicts["mark"].to_numpy()
+    written = []
+    with scratch.file_to_fill() as file:
+        for rows in _within(run.recipe.output.shard_bytes, table, file):
+            own, marks = np.split(marks, [len(rows)])
+            written.append((ready.store(f"{shard.stem}-00000.parquet", file, len(rows), content_of(own)), rows))
+    ready.note(shard.content, [stored for stored, _ in written])
+    return [ready.completed(stored, rows) for stored, rows in written]
 
 
 def _within(limit: int, table: pa.Table, path: Path) -> Iterator[pa.Table]:

@@ -5,8 +5,8 @@ from importlib.metadata import version as installed_version
 
 import msgspec
 
-from tracemill import scratch
 from tracemill.dataset.makers import mixture
+from tracemill.dataset.records import REJECTED
 from tracemill.dataset.runs.results import Validation
 from tracemill.dataset.sessions import read_session
 from tracemill.dataset.state import DatasetState
@@ -23,16 +23,16 @@ from tracemill.dataset.versions.manifest import (
     uses_key,
 )
 from tracemill.dataset.versions.privacy import Privacy
-from tracemill.dataset.versions.reader import read_version
+from tracemill.dataset.versions.ready import ReadyShard
 from tracemill.dataset.versions.writer import VersionWriter
 from tracemill.digest import digest
 from tracemill.errors import FatalError
 from tracemill.recipe.fields import without_secrets
-from tracemill.steps.publish.layout import Layout, lay_out
-from tracemill.steps.publish.shards import new_shards, rejected_shards
+from tracemill.steps.publish.jobs import Jobs
+from tracemill.steps.publish.shards import ready_files
 from tracemill.steps.run import Run
 from tracemill.storage import documents
-from tracemill.storage.tables import hashes, read_table, to_parquet
+from tracemill.storage.tables import read_table, to_parquet
 from tracemill.trainers import vocabulary
 from tracemill.web import render_report
 
@@ -41,49 +41,28 @@ log = logging.getLogger(__name__)
 _STALE_COVERAGE = 0.01
 
 
-def write_version(run: Run, validation: Validation, name: str) -> Manifest:
+def write_version(run: Run, validation: Validation, name: str, jobs: Jobs, shards: list[ReadyShard]) -> Manifest:
     storage = run.storage
     output = run.recipe.output
-    base = None
     if run.settings.trial:
         output = output.model_copy(update={"share_files": False})
-    elif validation.previous:
-        base = read_version(storage, validation.previous.version)
-    verdicts = read_table(storage, validation.verdicts).combine_chunks()
-    limit = int(output.shard_mb * 2**20)
-    layout = lay_out(
-        verdicts, limit, {label: checker.fingerprint for label, checker in run.built_in_checks.items()}, base
-    )
-    _clear_another_layout(run, name, layout)
-    with scratch.folder() as temporary:
-        folder = VersionWriter(
-            storage,
-            run.version_folder(name),
-            base=base,
-            output=output,
-            vocab_size=run.settings.model.vocab_size,
-            scratch=temporary,
-        )
-        # These first. A link keeps its file's age, and `prune` takes a folder of old files for an abandoned one.
-        for shard in rejected_shards(storage, run.staged()):
-            folder.add(shard.path, shard.parquet, len(shard.rows))
-        for number, key in enumerate(run.folder.plan().duplicates):
-            table = read_table(storage, key)
-            folder.add(f"{DUPLICATED}-{number:05d}.parquet", to_parquet(table), len(table))
-        for file in layout.kept:
-            folder.keep_shard(file)
-        shards = new_shards(
-            storage, lambda: run.chat, verdicts, layout, seed=run.recipe.sampling.seed, limit=limit, scratch=temporary
-        )
-        del verdicts
-        for shard in shards:
-            folder.add_shard(shard.path, shard.rows, shard.parquet, layout.content(hashes(shard.rows["id"])))
-            del shard  # before the next is built
-        splits = rows_by_split(folder.files)
-        if "train" not in splits:
-            raise FatalError("Every row fell into the validation split. Lower output.validation_share.")
-        draft, coverage = _draft_vocabulary(run, folder.counts, name, partial=validation.total.pending > 0)
-        folder.close_exports(draft)
+    splits = rows_by_split([ready.shard.file for ready in shards])
+    if "train" not in splits:
+        raise FatalError("Every row fell into the validation split. Lower output.validation_share.")
+    _clear_another_layout(run, name, shards)
+    folder = VersionWriter(storage, run.version_folder(name), output)
+    # These first. A link keeps its file's age, and `prune` takes a folder of old files for an abandoned one.
+    rejected = [part for staged in run.staged() for part in staged.rejected_parts]
+    tables = (read_table(storage, part) for part in rejected) if rejected else [REJECTED.empty_table()]
+    for number, table in enumerate(tables):
+        folder.add(f"rejected/part-{number:05d}.parquet", to_parquet(table), len(table))
+    for number, key in enumerate(run.folder.plan().duplicates):
+        table = read_table(storage, key)
+        folder.add(f"{DUPLICATED}-{number:05d}.parquet", to_parquet(table), len(table))
+    folder.add_shards(shards)
+    counts = ready_files(run, jobs).token_counts([each.shard for each in shards if each.shard.file.split == "train"])
+    draft, coverage = _draft_vocabulary(run, counts, name, partial=validation.total.pending > 0)
+    folder.add_export_vocabularies(draft)
 
     manifest = Privacy(run.settings.recipe).manifest(_describe(run, validation, name, splits, coverage))
     folder.add(vocabulary.FILE, documents.encode(draft))
@@ -96,10 +75,11 @@ def write_version(run: Run, validation: Validation, name: str) -> Manifest:
     return documents.write_once(run.storage, f"{run.version_folder(name)}/manifest.json", manifest)
 
 
-def _clear_another_layout(run: Run, name: str, layout: Layout) -> None:
-    """An earlier attempt's files stand, unless it built on other shards and so gave the same paths other rows."""
+def _clear_another_layout(run: Run, name: str, shards: list[ReadyShard]) -> None:
+    """An earlier attempt's files stand, unless it gave the same paths other bytes, as it does from another base."""
     key = run.folder.key(f"layout-{name}")
-    ours = digest([file.sha256 for file in layout.kept]).encode()
+    files = [stored.file for ready in shards for stored in (ready.shard, *ready.exports.values())]
+    ours = digest([file.sha256 for file in files]).encode()
     if not run.storage.create(key, ours) and run.storage.get(key) != ours:
         run.storage.delete(run.storage.list(run.version_folder(name)))
         run.storage.put(key, ours)
