@@ -204,7 +204,7 @@ server:
   idle_timeout: 1h
 generate: {retries: 7, retry_delay: 10m, parallel_chunks: 2}
 sources: [{path: p.jsonl}]
-output: {uri: out}
+output: {uri: out, parallel_writers: 9}
 """
 
 
@@ -225,6 +225,7 @@ def test_a_broken_recipe_leaves_its_dag_as_it_was(tmp_path):
     said = subprocess.check_output(command, input=given, env=embedded.environment(tmp_path), text=True)
     valid, *broken, beside_a_copy = json.loads(said.splitlines()[-1])
     assert valid["generate"] == ["gpu", "gpus", "7", "0:10:00", "0:30:00", "2"] and valid["stop_server"][0] == "gpu"
+    assert valid["shuffle"][-1] == valid["write"][-1] == "9"
     for step, found in zip(steps[1:-1], broken, strict=True):
         assert found == valid | {"tags": ["broken recipe", "mine"]}, step
     assert beside_a_copy == valid

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from tests.support.s3 import conda_program
 from tests.support.scripted import free_port
 from tracemill.launch.agent import control
 from tracemill.launch.agent.network import port_is_free
+from tracemill.steps.generate import generate
 
 pytestmark = pytest.mark.slow
 
@@ -169,11 +172,48 @@ class Stack:
         self.spawn("redis", [*shell, script], env=os.environ | self.services["redis"]["environment"], cwd=self.folder)
 
 
-def test_two_workers_that_share_only_s3_finish_a_run_though_one_is_killed(compose, s3, model, tmp_path, monkeypatch):
+def publish_and_lose_a_worker(airflow, s3, worker):
+    """The recipe `wide` makes a shard of each row, and so two batches. Two idle workers take one each."""
+    project = airflow.projects["wide"]
+    run = DagRun(airflow, "wide", "", trigger=False)
+    generate(project.prompts(questions(70)).planned(), 0)
+    receipts, held_up, go_on = [], [], threading.Event()
+
+    def watch(data, _):
+        receipts.extend(re.findall(rb"^PUT \S*/ready/(\w+)\.json", data))
+        if len(receipts) > 20 and re.match(rb"PUT \S*/ready/\w+ ", data) and not go_on.is_set():
+            held_up.append(data)
+            go_on.wait()
+
+    s3.relay.cut = watch
+    run.trigger()
+    try:
+        wait_for(lambda: len(held_up) >= 2, 300)
+        assert [task["state"] for task in run.tasks("write")] == ["running", "running"]
+        kill_tree(worker)
+    finally:
+        go_on.set()
+    assert not project.storage.list("versions")
+    assert run.ends() == "success" and len(project.rows()) == 70
+    assert sorted(task["try_number"] for task in run.tasks("write")) == [1, 2]
+    assert len(receipts) == len(set(receipts)) == 141  # no shard or export was written twice
+    assert not project.storage.list("work/publishing")
+
+    by_two_workers = [file for file in project.manifest.files if file.content]
+    project.storage.delete(["latest.json", *project.storage.list("versions")])
+    project.set(output={"parallel_writers": 1}).run()
+    assert [file for file in project.manifest.files if file.content] == by_two_workers
+
+
+def test_two_workers_that_share_only_s3_finish_a_run_though_one_is_killed(
+    compose, s3, model, server, tmp_path, monkeypatch
+):
     recipes = tmp_path / "dags/recipes"
     project = Project(recipes, model("qwen3"), "fleet").launch({"gate_file": str(recipes / "gate")})
     project.set(output={"uri": s3.uri}, server={"queue": "gpu"}, generate={"chunk_size": 10, "retry_delay": 1})
     local = Project(recipes, model("qwen3"), "local")
+    wide = Project(recipes, model("qwen3"), "wide").attach(server).set(generate={"retry_delay": 1})
+    wide.set(output={"uri": s3.uri, "shard_mb": 0.0001, "exports": ["speculators"]})
     shutil.copy(ROOT / "dags/tracemill_dags.py", tmp_path / "dags")
     assert requests.get(f"{s3.relay.url}/healthz", timeout=10).ok  # the container's health check
 
@@ -193,14 +233,14 @@ def test_two_workers_that_share_only_s3_finish_a_run_though_one_is_killed(compos
         for service in ("api-server", "scheduler", "dag-processor"):
             stack.start(service)
         quiet = ["--skip-serve-logs", "--concurrency", "1", "--celery-hostname"]  # the log server listens everywhere
-        stack.start("worker", *quiet, "cpu")
+        first = stack.start("worker", *quiet, "cpu")
         workers = {name: stack.start("gpu-worker", *quiet, name, name=name) for name in ("gpu-a", "gpu-b")}
         wait_for(lambda: not port_is_free("127.0.0.1", stack.ports["api-server:8080"]), 180)
         for service in ("api-server", "scheduler", "dag-processor"):
             wait_for(lambda service=service: stack.healthy(service), 120)
         password = stack.services["api-server"]["environment"]["ADMIN_PASSWORD"]
-        airflow = Airflow(stack.url, password, None, {"fleet": project, "local": local})
-        wait_for(lambda: airflow.call("GET", "dags")["total_entries"] == 3, 120)
+        airflow = Airflow(stack.url, password, None, {"fleet": project, "local": local, "wide": wide})
+        wait_for(lambda: airflow.call("GET", "dags")["total_entries"] == 4, 120)
 
         run = DagRun(airflow, "fleet", "", trigger=False)
         project.prompts(questions(20) + questions(20, "[gated]"))
@@ -219,3 +259,6 @@ def test_two_workers_that_share_only_s3_finish_a_run_though_one_is_killed(compos
 
         refused = DagRun(airflow, "local", "Plain")
         assert refused.ends() == "failed" and "each worker would see its own" in airflow.tab(refused).text
+
+        stack.start("worker", *quiet, "cpu-b", name="cpu-b")
+        publish_and_lose_a_worker(airflow, s3, first)
