@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import between, hosts, nights, real, scale, scheduler, slots, waste
+from benchmarks import between, hosts, nights, publishing, real, scale, scheduler, slots, waste
 from benchmarks.harness import Figure
 from benchmarks.load import build_model
 
@@ -32,6 +32,7 @@ BY_NAME_ONLY: dict[str, Benchmark] = {
     "top-up-large": nights.large_top_up,
     "top-up-s3": nights.large_top_up_on_s3,
     "many-prompts": scale.many_prompts,
+    "publishing": publishing.publishing,
     "real-sglang": real.real_sglang,
 }
 BENCHMARKS = DEFAULT | BY_NAME_ONLY

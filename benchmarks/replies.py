@@ -34,12 +34,17 @@ class _Corpus:
         return self._bytes[self._offsets[first] : self._offsets[last]]
 
 
+def zipf_words(tokenizer: Tokenizer, count: int) -> tuple[list[tuple[int, str]], NDArray[np.int64]]:
+    """The vocabulary's whole words with their ids, and `count` draws from that list."""
+    vocabulary = tokenizer.get_vocab()
+    words = sorted((id_, word[1:]) for word, id_ in vocabulary.items() if re.fullmatch("Ġ[A-Za-z]+", word))
+    weights = 1 / np.arange(1, len(words) + 1)
+    return words, np.random.default_rng(0).choice(len(words), count, p=weights / weights.sum())
+
+
 class Replies:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        vocabulary = tokenizer.get_vocab()
-        words = sorted((id_, word[1:]) for word, id_ in vocabulary.items() if re.fullmatch("Ġ[A-Za-z]+", word))
-        weights = 1 / np.arange(1, len(words) + 1)
-        sound = np.random.default_rng(0).choice(len(words), _CORPUS_TOKENS, p=weights / weights.sum())
+        words, sound = zipf_words(tokenizer, _CORPUS_TOKENS)
         loop = np.resize(sound[:_LOOP_PERIOD], LOOP_TOKENS)
         tokens = np.concatenate([sound, loop])
         self._ids = _Corpus([f"{id_}," for id_, _ in words], tokens)
