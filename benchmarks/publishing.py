@@ -59,6 +59,7 @@ class _DataSet:
         code = new_folder()
         archive = subprocess.check_output(["git", "archive", _RELEASE, "plugins"], cwd=ROOT)
         subprocess.run(["tar", "-x"], input=archive, cwd=code, check=True)
+        (code / "plugins/rensa.py").write_text("RMinHash = None")  # which it imports, for near-duplicates only
         self._begin(self._recipe(), code / "plugins")
         cost = self._step("conclude", code=code / "plugins")
         require_published(read_manifest(self.folder), self.rows)

@@ -5,7 +5,7 @@ those that there are, and none can pass for a file of other replies or settings.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -82,7 +82,11 @@ class ReadyFiles:
 
         Without its `rows`, the shard is read if one of those needs it.
         """
-        table = cache(partial(shard.table, self._storage)) if rows is None else lambda: rows
+
+        @cache
+        def table() -> pa.Table:
+            return shard.table(self._storage) if rows is None else rows
+
         store_listing(self._storage, shard.file, table)
         if shard.file.split == "train" and not self._storage.exists(counts_key(shard.file)):
             self._count(shard.file, table())

@@ -68,7 +68,7 @@ class Division:
         self._verdicts = verdicts
         self._marks = layout.marks
         self.kept = layout.kept
-        writes = []
+        writes: list[WriteJob] = []
         self._write_rows = []
         self._write_job = np.full(len(verdicts), -1, np.int32)  # of each row
         for span in _spans([layout.sizes[cut.rows].sum() for cut in layout.fresh], _WRITE_BYTES, _WRITE_SHARDS):

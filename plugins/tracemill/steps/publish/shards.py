@@ -46,7 +46,7 @@ def write_job(run: Run, jobs: Jobs, number: int) -> list[ReadyShard]:
         ready.kept(file)
     verdicts = cache(partial(read_table, run.storage, jobs.write_input(number)))
     traces = cache(partial(received, run, jobs, number))
-    shards = []
+    shards: list[ReadyShard] = []
     start = 0
     for shard in job.new:
         if found := ready.find(shard.content):
