@@ -19,6 +19,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from tests.support.batcher import Batcher, Job
 from tests.support.quick_tokenizer import QuickTokenizer
 
 REPLIES = {
@@ -68,6 +69,8 @@ class Behaviour:
     logprobs: str | None = "original"  # or "scaled" by temperature, or "drifting" once preflight is over
     noise: float = 0  # added to the logprobs of a reply that is scored
     seconds_per_token: float = 0
+    batching: dict | None = None  # a Batcher's settings. With these, it decides when each token is made.
+    dies_with: int | None = None  # so many requests in its batch, as if it had run out of memory
     incremental: bool = False  # a stream's events have only the new ids
     timeout: float | None = None  # a router's, for a whole request
     nan_at: int | None = None  # the next reply to get this far ends in NaN
@@ -113,6 +116,8 @@ class Scripted:
         self.generated = self.bytes_sent = self.timeouts = 0  # not counting preflight
         self.begun = {}  # by prompt: the reply that it is to get. Servers that share this can go on for each other.
         self._name, self._learned = os.urandom(8).hex(), 0
+        self.batcher = Batcher(**behaviour.batching) if behaviour.batching else None
+        self._batching, self._jobs = None, {}
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
@@ -144,6 +149,21 @@ class Scripted:
                 if connection.transport:
                     connection.transport.abort()
             await runner.cleanup()
+
+    async def _run_batches(self):
+        due = time.monotonic()
+        while self._jobs:
+            if self.b.dies_with and len(self.batcher.running) >= self.b.dies_with:
+                await self._crash()
+            due += self.batcher.advance()[0]
+            await asyncio.sleep(due - time.monotonic())
+
+    def _begin_job(self, aborted, job):
+        self._jobs[aborted] = job
+        self.batcher.waiting.append(job)
+        if self._batching is None or self._batching.done():
+            self._batching = self._loop.create_task(self._run_batches())
+        return job
 
     def _worker_start(self):
         self._loads += 1
@@ -200,6 +220,7 @@ class Scripted:
             return web.Response()
         self._steps += not b.hung
         load = {"num_running_reqs": len(self.running), "max_running_requests": b.slots, "num_used_tokens": self._steps}
+        loads = self.batcher.loads() if self.batcher else {"loads": [load]}
         card = {"id": name, "owned_by": b.flavor} | ({} if b.flavor == "router" else {"max_model_len": b.context})
         model_type = json.loads(Path(b.model, "config.json").read_text())["model_type"]
         model = {"model_path": name, "model_type": model_type, "weight_version": b.weight_version}
@@ -207,7 +228,7 @@ class Scripted:
         flags = {"allow_auto_truncate": False, "api_key": b.api_key, "internal_states": [{"api_key": b.api_key}]}
         longest = b.context - 6 - b.reserved
         answers = {
-            "/v1/loads": lambda: {"process_start_time": self._worker_start(), "loads": [load]},
+            "/v1/loads": lambda: {"process_start_time": self._worker_start(), **loads},
             "/v1/models": lambda: {"data": [card]},
             "/version": lambda: {"version": "0.32.0"},
             "/model_info": lambda: model,
@@ -288,6 +309,8 @@ class Scripted:
             return self._fault(request, "reset" if body.get("stream") else "500", ids, [])
         finally:
             del self.running[rid]
+            if job := self._jobs.pop(aborted, None):
+                self.batcher.remove(job)
 
     async def _wait_to_begin(self, directives, real, most, aborted):
         b = self.b
@@ -352,6 +375,7 @@ class Scripted:
         wanted = body.get("return_logprob") or "logprobs" in body
         scores = wanted and b.logprobs and logprobs(ids + output, len(ids), scale, b.weights)
         stream, began, sent = None, time.monotonic(), 0
+        job = self.batcher and real and self._begin_job(aborted, Job(len(ids), len(output), most))
         if body.get("stream"):
             stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
             await stream.prepare(request)
@@ -361,14 +385,17 @@ class Scripted:
                 if aborted.is_set():
                     return await self._abort(request, stream, ids, output[:made])
                 now = made if b.hung else min(end, int((time.monotonic() - began) / each)) if each else end
+                now = min(end, job.made) if job else now
                 self.generated, made = self.generated + (now - made) * real, now
                 if made < end or b.hung:
-                    await asyncio.sleep(0.005)
+                    await asyncio.sleep(0.02 if job else 0.005)
             last = end == len(output)
             if last and real and most > 1 and finish.get("matched") != "NaN happened":
                 self._note(known, given + end)
             deltas = stream is not None and (b.incremental or b.flavor == "vllm")
             answer = self._answer(ids, output[:end], finish if last else None, sent * deltas)
+            if job:
+                answer["meta_info"]["num_retractions"] = job.retractions
             if scores and b.flavor == "vllm":
                 answer["choices"][0]["logprobs"] = {"token_logprobs": [p for p, *_ in scores[sent * deltas : end]]}
             elif scores:

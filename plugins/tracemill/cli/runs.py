@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from contextlib import closing
 from pathlib import Path
-from posixpath import dirname
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
     from tracemill.model.spec import ModelSpec
     from tracemill.steps.run import Run
     from tracemill.storage import Storage
-    from tracemill.web.run_status import Progress
+    from tracemill.web.run_status import Progress, RunStatus
 
 RecipeFile = Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file.")]
 SessionId = Annotated[str, typer.Argument(help="A server session, as `status` and the manifest name it.")]
@@ -41,18 +40,28 @@ def run(
 
     loaded = load_recipe(recipe)  # before the slow imports, so that a wrong recipe is refused at once
 
-    from tracemill.dataset.runs.results import Projection
+    from tracemill.dataset.runs.folder import RunFolder
+    from tracemill.dataset.runs.settings import read_settings
     from tracemill.steps.pipeline import run_recipe
-    from tracemill.storage import documents, open_storage
+    from tracemill.steps.prepare import new_run_id
+    from tracemill.storage import open_storage
+    from tracemill.web.run_status import read_run_status
 
-    outcome = run_recipe(loaded, AirflowConnections(), scheduled, trial)
+    run_id = new_run_id()
+    outcome = run_recipe(loaded, AirflowConnections(), scheduled, trial, run_id=run_id)
     versions.show(f"{loaded.uri}/{outcome.folder}", rows=0, connection=loaded.output.connection)
     if outcome.note:
         say(f"\n{outcome.note}", "yellow")
-    if trial:
-        storage = open_storage(loaded.uri, loaded.output.connection, AirflowConnections())
-        if projection := documents.read(storage, f"{dirname(outcome.folder)}/projection.json", Projection):
-            _print_projection(projection)
+    folder = RunFolder(open_storage(loaded.uri, loaded.output.connection, AirflowConnections()), run_id)
+    if settings := read_settings(folder):
+        _print_cost(read_run_status(folder, settings))
+
+
+def _print_cost(status: RunStatus) -> None:
+    if status.cost:
+        say(f"\n{status.cost}\n{status.cost.limit}")
+    if status.projection:
+        _print_projection(status.projection)
 
 
 def _print_projection(projection: Projection) -> None:
@@ -60,7 +69,7 @@ def _print_projection(projection: Projection) -> None:
     lines = []
     for name, source in projection.sources.items():
         share = source.tokens / max(1, projection.tokens)
-        lines.append([name, source.prompts, source.tokens, f"{share:.1%}", f"{source.truncated:.1%}"])
+        lines.append([name, source.prompts, source.tokens_in_words, f"{share:.1%}", f"{source.truncated:.1%}"])
     table(["source", "prompts", "tokens", "share", "truncated"], lines)
 
 
@@ -69,6 +78,7 @@ def finish(recipe: RecipeFile) -> None:
     from tracemill.dataset.runs.closing import close_run
     from tracemill.dataset.runs.results import Outcome, Plan
     from tracemill.steps.pipeline import finish_early
+    from tracemill.web.run_status import read_run_status
 
     run = _current_run(recipe)
     if run is None:
@@ -81,6 +91,7 @@ def finish(recipe: RecipeFile) -> None:
     else:
         folder = finish_early(run).folder
         versions.show(f"{run.recipe.uri}/{folder}", rows=0, connection=run.recipe.output.connection)
+        _print_cost(read_run_status(run.folder, run.settings))
 
 
 def _current_run(recipe: Path) -> Run | None:
@@ -203,6 +214,7 @@ def status(recipe: RecipeFile) -> None:
     else:
         for error in now.errors:
             say(error, "red")
+    _print_cost(now)
 
 
 def _how_far(progress: Progress) -> str:

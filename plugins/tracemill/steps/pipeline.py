@@ -38,10 +38,14 @@ _FAILS_EVERY_CHUNK = (NoServer, StorageError, Tripped, HoldLost, OtherModel, Mis
 
 
 def run_recipe(
-    recipe: Recipe, connections: Connections | None = None, scheduled: bool = False, trial: int | None = None
+    recipe: Recipe,
+    connections: Connections | None = None,
+    scheduled: bool = False,
+    trial: int | None = None,
+    run_id: str | None = None,
 ) -> Outcome:
     """A new run, which generates only what storage lacks. KeyboardInterrupt stops it cleanly."""
-    with in_this_process(run_id := new_run_id()):
+    with in_this_process(run_id := run_id or new_run_id()):
         run = prepare(recipe, run_id, connections, scheduled=scheduled, choices=Choices(trial))
         with run.hold.kept(run.stop, then_release=True):
             for source in recipe.sources:

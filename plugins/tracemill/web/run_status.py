@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from tracemill.dataset.runs.closing import closed
 from tracemill.dataset.runs.folder import RunFolder
-from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, ServerState, all_progress, waits
+from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, ServerState, all_progress, usage_of, waits
 from tracemill.dataset.runs.results import Lengths, Outcome, Plan, Projection, Validation
 from tracemill.dataset.runs.settings import Settings
+from tracemill.dataset.runs.usage import Cost, cost_of
 from tracemill.dataset.sessions import Session, run_sessions
 from tracemill.dataset.versions.reader import Version, read_version
 from tracemill.recipe import Recipe
@@ -71,6 +72,7 @@ class RunStatus:
     chunks: list[Progress] = field(default_factory=list)
     tokens: int = 0  # that have arrived in this run
     tokens_per_second: float = 0
+    cost: Cost | None = None
     kept_share: float | None = None  # of the tokens paid for
     throughput: list[ThroughputBar] = field(default_factory=list)
     faults: dict[str, int] = field(default_factory=dict)
@@ -113,6 +115,7 @@ def read_run_status(run: RunFolder, settings: Settings, version: str | None = No
     status.servers = _servers([chunk for chunk in chunks if chunk.live])
     _add_tokens(status, chunks)
     _add_progress(status, status.plan, chunks)
+    _add_cost(status, chunks)
     if any(chunk.live for chunk in chunks):
         status.validation = None  # an earlier one, from before the run was cleared
     if status.validation:
@@ -212,6 +215,14 @@ def _add_progress(status: RunStatus, plan: Plan, chunks: list[ChunkProgress]) ->
         status.sources.append(Progress(name, total=total, done=total - left_by_source[name], rate=rate * share))
     total = sum(source.total for source in status.sources)
     status.overall = Progress("All", total=total, done=total - all_left, rate=rate)
+
+
+def _add_cost(status: RunStatus, chunks: list[ChunkProgress]) -> None:
+    done = sum(chunk.done for chunk in status.chunks)
+    left = status.overall.total - status.overall.done
+    tokens_left = left * status.tokens / done if done else None
+    recent = usage_of(chunk for chunk in chunks if chunk.live)
+    status.cost = cost_of(usage_of(chunks), recent, status.recipe, tokens_left)
 
 
 def _state(chunk: ChunkProgress | None) -> str:

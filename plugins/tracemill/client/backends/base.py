@@ -26,6 +26,7 @@ class Piece(msgspec.Struct, frozen=True):
     logprobs: Sequence[float] = ()
     # With the last piece from a speculating SGLang: how many steps had no draft accepted, how many one, and so on.
     steps: Sequence[int] = ()
+    retractions: int = 0  # how often the server has set the request aside since the last piece, for lack of KV pool
 
 
 @dataclass(frozen=True)

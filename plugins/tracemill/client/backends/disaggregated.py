@@ -29,12 +29,18 @@ class Disaggregated(Sglang):
         decoding = [load for side in self._decoders if (load := loads[side])]
         if not decoding:
             return None
+        prefilling = [load for role, side in self.sides if role == "prefill" and (load := loads[side])]
+        prefills = [load.prefill_seconds for load in prefilling if load.prefill_seconds is not None]
         return Load(
             requests=sum(load.requests for load in decoding),
             slots=sum(load.slots for load in decoding),
             counters=[load.counters for load in loads.values() if load],
             waiting=sum(load.waiting for load in decoding),
             cache_use=min(load.cache_use for load in decoding),
+            gpus=sum(load.gpus for load in loads.values() if load),
+            prefill_seconds=sum(prefills) / len(prefills) if prefills else None,
+            decode_steps=sum(load.decode_steps for load in decoding) / len(decoding),
+            decode_requests=sum(load.decode_requests for load in decoding),
         )
 
     async def abort(self, rids: Sequence[str]) -> None:

@@ -137,6 +137,7 @@ class SglangStream:
         self._prompt = prompt
         self._vocab_size = vocab_size
         self._last_id: int | None = None
+        self._retractions = 0
         self.tokens = 0
         self.cumulative = False
 
@@ -170,12 +171,14 @@ class SglangStream:
         if len(scores) >= total:  # they are cumulative too
             scores = scores[known:total]
         logprobs = [float(entry[0]) for entry in scores if entry[0] is not None]
+        retracted_before, self._retractions = self._retractions, meta.get("num_retractions") or self._retractions
         return Piece(
             ids,
             finish_of(finish["type"] if finish else None),
             weight_version=meta.get("weight_version"),
             logprobs=logprobs if len(logprobs) == len(ids) else [],
             steps=meta.get("spec_correct_drafts_histogram") or (),
+            retractions=self._retractions - retracted_before,
         )
 
     def _new_ids(self, sent: list[Any], total: int, is_last: bool) -> list[Any]:

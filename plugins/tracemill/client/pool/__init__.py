@@ -10,6 +10,7 @@ from filelock import AsyncFileLock
 
 from tracemill import home
 from tracemill.client.pool.endpoint import Endpoint
+from tracemill.client.pool.limits import Reading
 from tracemill.client.pool.roster import Roster
 from tracemill.client.sessions import Sessions
 from tracemill.launch.servers import Servers
@@ -64,6 +65,12 @@ class Pool:
     @property
     def sessions(self) -> set[str]:
         return {endpoint.session.id for endpoint in self.up}
+
+    def readings(self, *, has_more: bool) -> list[Reading]:
+        """`has_more`: whether the run has prompts that are not begun yet."""
+        lacks_prompts = not has_more and any(endpoint.window.is_short_of(endpoint.held) for endpoint in self.up)
+        up = self.roster.up.items()
+        return [endpoint.reading(self._servers.name(server), lacks_prompts=lacks_prompts) for server, endpoint in up]
 
     def are_one_model(self, sessions: Iterable[str]) -> bool:
         """Whether these sessions' ids may stand in one reply."""

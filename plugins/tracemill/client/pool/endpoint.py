@@ -12,9 +12,11 @@ from tracemill.client.admission import Admission, OtherModel
 from tracemill.client.backends.base import Ask, Backend, Piece, Size
 from tracemill.client.backends.faults import Busy, Disconnected, Fault, NeverConnected
 from tracemill.client.hangs import HangWatch
+from tracemill.client.pool.limits import LimitWatch, Reading
 from tracemill.client.pool.restarts import Comparison, RestartWatch
 from tracemill.client.pool.window import Window
 from tracemill.client.receiver import Receiver
+from tracemill.dataset.runs.usage import Limit
 from tracemill.dataset.sessions import Session
 from tracemill.errors import FatalError
 from tracemill.launch.address import Address
@@ -60,8 +62,10 @@ class Endpoint:
         self.window = Window(
             size, tells_load=load is not None, fixed=recipe.generate.concurrency, ceiling=address.most_requests
         )
+        self._limits = LimitWatch(prefills_apart=bool(backend.sides))
         if load:
             self.window.note_load(load, ours=0)
+            self._limits.note_load(load, time.monotonic())
         self.receiver = Receiver(
             backend, recipe.server.hang_timeout, pace=session.pace, in_parts=session.ignores_interval
         )
@@ -97,6 +101,16 @@ class Endpoint:
         now = time.monotonic()
         return max((now - request.began for request in self._requests.values()), default=0)
 
+    def reading(self, server: str, *, lacks_prompts: bool) -> Reading:
+        limit = Limit.PROMPTS if lacks_prompts else self._limits.limit()
+        if limit is None:
+            limit = Limit.CONCURRENCY if self.window.holds_back(self.held) else Limit.CLIENT
+        share = (self.in_flight + self.promised) / self.held if self.held else 1
+        load = self._limits.load or Load(requests=0)
+        return Reading(
+            server, limit, share, gpus=load.gpus, slots=load.slots, cache_use=load.cache_use, started=load.started
+        )
+
     @asynccontextmanager
     async def request(self) -> AsyncIterator[str]:
         """A new request id. If the server goes down, the block is interrupted and this raises Outage."""
@@ -128,6 +142,8 @@ class Endpoint:
                     self._requests[ask.rid].has_tokens = True
                     tokens += len(piece.output_ids)
                     is_finished = piece.finish_reason is not None
+                    if piece.retractions:
+                        self._limits.note_retraction(time.monotonic())
                     if len(piece.output_ids) > 1:
                         self.note_progress()
                     yield piece
@@ -232,6 +248,7 @@ class Endpoint:
         with suppress(Fault, FatalError):  # `_follow_health` judges whether the server is well
             if load := await self.backend.load():
                 self.window.note_load(load, ours=max(ours, self.in_flight))
+                self._limits.note_load(load, time.monotonic())
 
     async def _follow_health(self) -> None:
         while True:

@@ -91,6 +91,14 @@ class Window:
         running = self.size if self._is_fixed else max(1, self.size * 4 // 5)
         return min(running, self._slots or _GUESSED_SLOTS)
 
+    def holds_back(self, held: int) -> bool:
+        """Whether the recipe's concurrency keeps a server that holds so many requests from getting more."""
+        return self._is_fixed and held >= _NEARLY_ALL * self.size
+
+    def is_short_of(self, held: int) -> bool:
+        """Whether so many requests leave slots idle."""
+        return held < _NEARLY_ALL * self.slots
+
     def give_way(self, ahead: int, their_size: int) -> None:
         """To the run's earlier chunks. Without a load, we also begin at the size that they have found by trial."""
         self._ahead = ahead

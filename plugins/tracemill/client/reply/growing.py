@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from contextlib import aclosing, suppress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,25 @@ class Moved(Exception):
         self.to = to
 
 
+class Arrival(NamedTuple):
+    """A piece's tokens, which the server has made at an even pace between two times."""
+
+    since: float
+    until: float
+    tokens: int
+    context: float  # at the middle token
+    retractions: int = 0
+
+    def between(self, since: float, until: float) -> tuple[float, float]:
+        """The tokens that were made between these times, and the context at the middle one."""
+        seconds = self.until - self.since
+        if seconds <= 0:
+            return (self.tokens if since < self.until <= until else 0), self.context
+        first = max(0, (since - self.since) / seconds)
+        last = min(1, (until - self.since) / seconds)
+        return self.tokens * max(0, last - first), self.context + self.tokens * (first + last - 1) / 2
+
+
 class PieceStore:
     """The place for a chunk's pieces. The journal's writer stores what is in `growing` every few seconds."""
 
@@ -37,6 +57,7 @@ class PieceStore:
         self._growing = growing
         self._stored = stored
         self.tokens_received = 0
+        self.arrivals: list[Arrival] = []  # until the step takes them
 
     def open(self, request: ReplyRequest, prompt_ids: Ids) -> UnfinishedReply:
         continues = request.continues.record if request.continues else ""
@@ -135,7 +156,8 @@ class GrowingReply:
             async with aclosing(endpoint.generate(ask)) as pieces:
                 async for piece in pieces:
                     self._take(piece, endpoint.session.id, can_continue)
-                    last_heard, finish_reason = time.monotonic(), piece.finish_reason
+                    since, last_heard, finish_reason = last_heard or sent, time.monotonic(), piece.finish_reason
+                    self._note_arrival(piece, seconds=last_heard - since)
                     if finish_reason:
                         continue  # to the stream's end, which keeps its connection usable
                     if self._cuts_loops and self.tokens - looked_at >= _LOOK_EVERY:
@@ -163,6 +185,11 @@ class GrowingReply:
         self._store.tokens_received += count
         if can_continue or piece.finish_reason:
             self.kept_tokens += count
+
+    def _note_arrival(self, piece: Piece, seconds: float) -> None:
+        now, count = time.time(), len(piece.output_ids)
+        context = len(self.prompt_ids) + self.tokens - count / 2
+        self._store.arrivals.append(Arrival(now - seconds, now, count, context, piece.retractions))
 
     def _drop_new_ids(self) -> None:
         self.lost_tokens += self.unfinished.tokens

@@ -1,6 +1,7 @@
 """What a run's chunks tell each other, and anyone watching, through small files."""
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Literal
 
@@ -8,6 +9,7 @@ import msgspec
 
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.results import Lengths
+from tracemill.dataset.runs.usage import Usage
 from tracemill.storage import StorageError
 from tracemill.storage.hold import has_lapsed
 
@@ -44,6 +46,7 @@ class ChunkProgress(msgspec.Struct):
     timeline: dict[int, int] = {}  # tokens, by the tick in which they arrived
     faults: dict[str, int] = {}
     lengths: Lengths = msgspec.field(default_factory=Lengths)
+    usage: Usage = msgspec.field(default_factory=Usage)
 
     @property
     def live(self) -> bool:
@@ -71,6 +74,10 @@ def chunk_progress(run: RunFolder, index: int) -> ChunkProgress | None:
 
 def all_progress(run: RunFolder) -> list[ChunkProgress]:
     return run.read_all("progress", ChunkProgress)
+
+
+def usage_of(chunks: Iterable[ChunkProgress]) -> Usage:
+    return sum((chunk.usage for chunk in chunks), Usage())
 
 
 def tell_of_wait(run: RunFolder, server: str, news: str) -> None:

@@ -280,6 +280,11 @@ class SourceProjection(msgspec.Struct, frozen=True):
     prompts: int
     tokens: int
     truncated: float
+    likely_tokens: tuple[int, int] | None = None
+
+    @property
+    def tokens_in_words(self) -> str:
+        return _span(*map(roughly, self.likely_tokens or (self.tokens, self.tokens)))
 
 
 class Projection(msgspec.Struct, frozen=True):
@@ -292,6 +297,8 @@ class Projection(msgspec.Struct, frozen=True):
     hours: tuple[float, float] | None  # None if the trial's replies were stored already
     sources: dict[str, SourceProjection]
     likely_tokens: tuple[int, int] | None = None  # the range that holds the true figure 19 times in 20
+    gpu_hours: tuple[float, float] | None = None
+    unit: str = "GPU-hour"
 
     def __str__(self) -> str:
         least, most = self.likely_tokens or (self.tokens, self.tokens)
@@ -300,6 +307,8 @@ class Projection(msgspec.Struct, frozen=True):
         if self.hours:
             fastest, slowest = self.hours
             time = _span(duration(fastest * 3600), duration(slowest * 3600))
+        if self.gpu_hours:
+            time += f" ({_span(*map(roughly, self.gpu_hours))} {self.unit}s)"
         return (
             f"{self.prompts:,} prompts, about {tokens} generated tokens, {time}, "
             f"{roughly(self.bytes / 1e6)} MB of storage, {self.truncated:.1%} truncated."

@@ -27,6 +27,11 @@ class Load:
     cache_use: float = 0  # the share of the KV cache that running requests hold
     started: float | None = None  # tells one start of a server from the next
     counters: list[Any] = field(default_factory=list)  # these move while the server generates
+    gpus: int = 0  # 0 if it has none, or doesn't tell
+    # Since it started, for the mean rank:
+    prefill_seconds: float | None = None
+    decode_steps: float = 0
+    decode_requests: float = 0  # the sum of those steps' batches, on all ranks
 
 
 def sglang_load(answer: dict[str, Any]) -> Load | None:
@@ -35,6 +40,8 @@ def sglang_load(answer: dict[str, Any]) -> Load | None:
     if not ranks:
         return None
     waiting = sum(map(_waiting, ranks))
+    prefills = [rank["total_prefill_busy_us"] for rank in ranks if "total_prefill_busy_us" in rank]
+    decodes = [rank.get("decode_moments") or (0, 0) for rank in ranks]
     return Load(
         requests=waiting + sum(rank.get("num_running_reqs", 0) for rank in ranks),
         waiting=waiting,
@@ -42,6 +49,10 @@ def sglang_load(answer: dict[str, Any]) -> Load | None:
         cache_use=min(rank.get("token_usage") or 0 for rank in ranks),
         started=answer.get("process_start_time"),
         counters=[rank.get(name) for rank in ranks for name in _PROGRESS_COUNTERS],
+        gpus=len(ranks) * answer.get("num_accelerators", 0) if answer.get("accelerator") else 0,
+        prefill_seconds=sum(prefills) / len(prefills) / 1e6 if prefills else None,
+        decode_steps=sum(moments[0] for moments in decodes) / len(ranks),
+        decode_requests=sum(moments[1] for moments in decodes),
     )
 
 

@@ -35,6 +35,7 @@ class Attempt:
         self._planned_journals = set(plan.journals)
         self._prompts = list(prompts_in(read_table(run.storage, self._chunk.prompts)))
         self.index = self._chunk.index
+        self.last_index = len(plan.chunks) - 1
         self.journal_folder = journal.folder(run.id, self.index)
         self.rules = run.rules(plan.mendable)
         self.budget = run.budget(self.index)

@@ -20,7 +20,8 @@ from tracemill.dataset.runs.progress import SHARE_SECONDS
 from tracemill.errors import FatalError, Stopped
 from tracemill.steps.generate.breaker import Breaker
 from tracemill.steps.generate.chunk import Attempt, Backlog
-from tracemill.steps.generate.line import EarlierChunks
+from tracemill.steps.generate.line import EarlierChunks, has_begun
+from tracemill.steps.generate.meter import Meter
 from tracemill.steps.generate.records import Unjudged
 from tracemill.steps.generate.replay import replay, require_no_mismatch
 from tracemill.steps.generate.turn import Turns
@@ -49,11 +50,15 @@ class Conversations:
         self._store = PieceStore(self._writer.unfinished_replies, backlog.stored_stretches)
         self._replier = Replier(self._pool, run.recipe)
         self._turns = Turns(run, self._replier, self._store, has_follow_ups=attempt.has_follow_ups)
+        launched_since = run.settings.started.timestamp() if run.recipe.server.launch else None
+        self._meter = Meter(self._reporter.progress.usage, launched_since)
         self._judging = ThreadPoolExecutor(1)
         self._ending = threading.Event()
         self._keys_in_flight: dict[str, asyncio.Event] = {}
         self._active = 0  # conversations that need a slot
         self._awaiting_judgement = 0  # conversations that meanwhile leave their slots to others
+        self._unbegun = len(backlog.conversations)
+        self._last_chunk_has_begun = attempt.index == attempt.last_index
 
     async def run(self) -> None:
         try:
@@ -68,6 +73,7 @@ class Conversations:
                 helping = [group.create_task(helper) for helper in helpers]
                 await asyncio.wait([conversing])
                 self._count_tokens()
+                self._measure()
                 if not self._replier.replay_sample.is_empty:
                     await asyncio.to_thread(self._close_writer)
                     await replay(self._run, self._attempt.journal_folder, self._pool, in_a_hurry=self._is_closed())
@@ -88,12 +94,14 @@ class Conversations:
             await asyncio.to_thread(self._breaker.begin)
             await asyncio.to_thread(self._attempt.budget.poll)
         self._reporter.begin(self._pool.size)
+        self._measure()
         async with task_group() as group:
             for prompt, sample in self._backlog.conversations:
                 await self._pool.until(lambda: self._active < self._pool.limit)
                 if self._is_closed():
                     return
                 self._active += 1
+                self._unbegun -= 1
                 group.create_task(self._converse(prompt, sample))
 
     async def _converse(self, prompt: Prompt, sample: int) -> None:
@@ -151,6 +159,14 @@ class Conversations:
         if count:
             self._reporter.tokens_arrived(count)
 
+    def _measure(self) -> None:
+        if not self._reporter.has_begun:
+            return
+        has_more = self._unbegun > 0 or self._awaiting_judgement > 0 or not self._last_chunk_has_begun
+        readings = self._pool.readings(has_more=has_more and not self._is_closed())
+        arrivals, self._store.arrivals = self._store.arrivals, []
+        self._meter.note(readings, arrivals, time.time())
+
     def _is_closed(self) -> bool:
         self._count_tokens()
         return self._attempt.closed is not None
@@ -170,6 +186,7 @@ class Conversations:
             if self._writer.error:
                 raise self._writer.error
             self._give_way()
+            self._measure()
             if self._is_closed():
                 conversing.cancel()  # what the replies have so far is stored, and the next run goes on from there
             self._reporter.log(periodic=True)
@@ -180,6 +197,9 @@ class Conversations:
             await asyncio.sleep(SHARE_SECONDS if self._reporter.has_begun else _LINE_SECONDS)
             with suppress(StorageError):
                 await asyncio.to_thread(self._earlier.poll)
+                if not (self._unbegun or self._last_chunk_has_begun):
+                    last = self._attempt.last_index
+                    self._last_chunk_has_begun = await asyncio.to_thread(has_begun, self._run.folder, last)
 
     async def _exchange_news(self) -> None:
         progress = self._reporter.progress

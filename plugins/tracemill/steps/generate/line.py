@@ -10,6 +10,11 @@ from tracemill.recipe.schema import MOST_PARALLEL_CHUNKS
 _TRUSTED_SECONDS = 5 * SHARE_SECONDS  # so that no slot waits long for a chunk that was killed
 
 
+def has_begun(run: RunFolder, index: int) -> bool:
+    progress = chunk_progress(run, index)
+    return progress is not None and (progress.began > 0 or progress.state != "running")
+
+
 class EarlierChunks:
     """As their progress files show them."""
 
