@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import between, hosts, nights, publishing, real, scale, scheduler, slots, waste
+from benchmarks import between, hosts, nights, publishing, real, scale, scheduler, slots, tuning, waste
 from benchmarks.harness import Figure
 from benchmarks.load import build_model
 
@@ -34,6 +34,7 @@ BY_NAME_ONLY: dict[str, Benchmark] = {
     "many-prompts": scale.many_prompts,
     "publishing": publishing.publishing,
     "real-sglang": real.real_sglang,
+    "tuning": tuning.tuning,
 }
 BENCHMARKS = DEFAULT | BY_NAME_ONLY
 _VERDICTS = {True: "met", False: "**missed**", None: ""}

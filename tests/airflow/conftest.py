@@ -21,7 +21,7 @@ from tracemill.launch.agent.network import port_is_free
 
 # One recipe and DAG each, so that no test sees what another has stored.
 SCENARIOS = (
-    *("one_index", "only_failed", "running", "whole", "marked_failed", "worker_killed"),
+    *("one_index", "only_failed", "running", "whole", "marked_failed", "worker_killed", "tuned"),
     *("qwen3-8b", "form", "browser", "steered", "then_retry", "then_stop", "broken", "interrupted"),
     *("over_ssh", "queued", "scheduled"),
 )

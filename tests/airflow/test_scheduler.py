@@ -11,7 +11,8 @@ import pytest
 
 from tests.support.airflow import COUNT, DagRun
 from tests.support.drafters import scripted_drafter
-from tests.support.project import wait_for
+from tests.support.pages import text_in
+from tests.support.project import questions, wait_for
 from tracemill.launch.agent.folder import ServerFolder
 from tracemill.launch.agent.network import port_is_free
 
@@ -183,6 +184,19 @@ def test_only_a_new_latest_version_triggers_training_and_housekeeping_tidies_up(
     airflow.call("POST", "dags/tracemill-housekeeping/dagRuns", logical_date=None)
     wait_for(lambda: len(list(project.folder.glob("out/*/versions/*"))) == 1, 90)
     assert len(project.rows()) == COUNT
+
+
+@pytest.mark.lengthy
+def test_a_run_is_tuned_from_the_form_and_its_tab_has_the_table(airflow):
+    run = DagRun(airflow, "tuned", "Plain", trigger=False)
+    script = {"batching": {"step": 0.02}, "with_flag": {f"max_running_requests={n}": {"die": "no"} for n in (64, 128)}}
+    run.project.launch(script, args={"max_running_requests": 8}).prompts(questions(4000))
+    run.project.set(generate={"chunk_size": 4000})
+    run.trigger({"tune_hours": 0.05})
+    assert run.ends() == "success" and len(run.project.rows()) == 4000
+    page = text_in(airflow.tab(run).text)
+    assert "as in the recipe" in page and "over try 1" in page and "args: max_running_requests: 32" in page
+    assert "--max-running-requests 32 " in " ".join(run.project.starts()[-1]["argv"])
 
 
 def test_a_wrong_value_is_refused_by_the_form_or_by_the_first_task(airflow):

@@ -144,9 +144,14 @@ class PlanOperator(_Step):
 
 class StartServerOperator(_Step):
     def _step(self, context: Context) -> None:
+        from tracemill.steps.run import perform
         from tracemill.steps.serve import start_server
+        from tracemill.steps.tune import tune
 
-        self._perform(context, start_server)
+        run = self._run(context)
+        if run.settings.tune_seconds:
+            perform(tune, run)
+        perform(start_server, run)
 
 
 class GenerateOperator(_Step):

@@ -37,6 +37,12 @@ def form_params(recipe: Recipe) -> dict[str, Param]:
         trial += " Unpausing this DAG for it also turns its schedule on, from the next slot."
     return {
         "trial_rows": field("integer", "Trial: rows of each source", trial, minimum=1),
+        "tune_hours": field(
+            "number",
+            "Tune first: hours",
+            "Try other launch settings for so long, on this run's own prompts. The run then goes on with the best.",
+            exclusiveMinimum=0,
+        ),
         "generate_only": sources(
             "Generate only these sources", "The version keeps the rows that the others have. Empty: all sources."
         ),

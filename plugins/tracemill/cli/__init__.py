@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from tracemill.cli import browse, data, drafters, runs, server, setup, versions
+from tracemill.cli import browse, data, drafters, runs, server, setup, tune, versions
 from tracemill.cli.terminal import complain, show_log
 from tracemill.errors import Stopped, TracemillError
 from tracemill.storage.shutdown import give_up_on_storage_after
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 for command in (
     *(setup.demo, setup.up, setup.init, runs.run, runs.check, runs.status, runs.finish, runs.discard, runs.accept),
+    tune.tune,
     *(versions.show, browse.browse, versions.versions, versions.diff, versions.verify),
     *(data.pull, drafters.evaluate, drafters.convert, data.prune, data.forget, data.audit),
 ):

@@ -12,6 +12,7 @@ import typer
 from tracemill.airflow.connections import AirflowConnections
 from tracemill.cli import versions
 from tracemill.cli.terminal import passage, plain, say, table
+from tracemill.cli.tune import print_tuning
 from tracemill.errors import FatalError, UsageError
 
 if TYPE_CHECKING:
@@ -215,6 +216,8 @@ def status(recipe: RecipeFile) -> None:
         for error in now.errors:
             say(error, "red")
     _print_cost(now)
+    if now.tuning:
+        print_tuning(now.tuning)
 
 
 def _how_far(progress: Progress) -> str:

@@ -52,6 +52,7 @@ class Receiver:
         self._breaks: deque[tuple[float, float]] = deque(maxlen=64)  # when requests broke, and at what age
         self._timeout: float | None = None
         self.in_parts = in_parts
+        self.piece_seconds = _SECONDS
         self.streams = 0  # that have had their first piece, and not yet their last
 
     @property
@@ -61,7 +62,7 @@ class Receiver:
     @property
     def interval(self) -> int:
         """The ids in a piece. They come well within `hang_timeout`, so that silence means something."""
-        wanted = self.pace * min(_SECONDS, self._hang_timeout / 4) if self.pace else _FIRST
+        wanted = self.pace * min(_SECONDS, self.piece_seconds, self._hang_timeout / 4) if self.pace else _FIRST
         return int(min(_LARGEST, max(_SMALLEST, wanted)))
 
     def tokens_made_in(self, seconds: float) -> int:

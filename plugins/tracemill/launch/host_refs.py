@@ -74,15 +74,15 @@ def at_each(
         return list(pool.map(at, refs))
 
 
-def release_servers(owner: str, refs: Sequence[HostRef], connections: Connections) -> None:
+def release_servers(owner: str, refs: Sequence[HostRef], connections: Connections, keep_jobs: bool = False) -> None:
     """Give up this owner's claims on this host and on those, and stop each server that has no other claim."""
     control.release(owner)
-    for error in at_each(refs, connections, partial(_release, owner)):
+    for error in at_each(refs, connections, partial(_release, owner, keep_jobs)):
         if error:
             raise error
 
 
-def _release(owner: str, ref: HostRef, host: Host) -> None:
+def _release(owner: str, keep_jobs: bool, ref: HostRef, host: Host) -> None:
     try:
         jobs = host.call(slurm.claimed_jobs, owner) if ref["slurm"] else []
         host.call(control.reports, 0)  # only to connect
@@ -93,7 +93,8 @@ def _release(owner: str, ref: HostRef, host: Host) -> None:
         for node in nodes_of(job, host):
             with suppress(HostAway), closing(node):
                 node.call(control.release, owner)
-        host.call(slurm.release_job, job.key, owner)
+        if not keep_jobs:
+            host.call(slurm.release_job, job.key, owner)
     with suppress(HostAway):
         host.call(control.release, owner)
         if not _runs_anything(ref, host):

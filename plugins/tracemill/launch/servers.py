@@ -92,8 +92,13 @@ class Servers:
         hub_token: str | None,
         owner: str | None,
         tell: Callable[[str, str], None],
+        job: str | None = None,
     ) -> None:
-        """`tell` is called with a short name for a server, and with what that server is being waited for."""
+        """`tell` is called with a short name for a server, and with what that server is being waited for.
+
+        Launches with the same `job` run in one Slurm job, whatever their flags.
+        """
+        self._job = job
         self.recipe = recipe
         self.model = model
         self.launch = recipe.server.launch
@@ -146,7 +151,7 @@ class Servers:
         )
         hosts = [host_at(ref, self._connections) for ref in host_refs_of(launch) or [THIS_HOST]]
         if launch.slurm:
-            return [SlurmGroup(self.topology, hosts[0], task, self._hub_token)]
+            return [SlurmGroup(self.topology, hosts[0], task, self._hub_token, self._job)]
         return [
             HostGroup(self.topology, hosts[first : first + launch.nodes], task, self._hub_token)
             for first in range(0, len(hosts), launch.nodes)

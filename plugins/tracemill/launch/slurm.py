@@ -40,14 +40,16 @@ class SlurmGroup:
 
     name = "Slurm"
 
-    def __init__(self, topology: Topology, login: Host, task: Task, hub_token: str | None) -> None:
+    def __init__(
+        self, topology: Topology, login: Host, task: Task, hub_token: str | None, job: str | None = None
+    ) -> None:
         self._topology = topology
         self._login = login
         self._task = task
         self._hub_token = hub_token
         self.preparation = Preparation(topology, [login] * topology.launch.nodes, hub_token, on_login_node=True)
         model = [topology.model.path, *(topology.model.parts[name] for name in ("weights", "config", "tokenizer"))]
-        self._key = digest(model, topology.launch.model_dump(mode="json", exclude_defaults=True))[:12]
+        self._key = digest(model, job or topology.launch.model_dump(mode="json", exclude_defaults=True))[:12]
         self._running: _RunningJob | None = None
         self._jobs_without_progress = 0  # in a row
         self._renewer: threading.Thread | None = None

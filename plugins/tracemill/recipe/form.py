@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pydantic import ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator
 
 from tracemill.errors import UsageError, suggestion
 from tracemill.recipe.fields import Count, Section
@@ -21,6 +21,7 @@ class Form(Section):
     sources: list[str] | None = None
     generate_only: list[str] | None = None
     trial_rows: Count | None = None
+    tune_hours: float | None = Field(default=None, gt=0)
     temperature: float | None = None
     top_p: float | None = None
     max_new_tokens: int | None = None
@@ -43,6 +44,7 @@ class Choices:
     trial: int | None = None  # rows of each source
     generate_only: Sequence[str] = ()  # the other sources keep the replies that they have
     overrides: dict[str, tuple[Any, Any]] = field(default_factory=dict)  # the recipe's value and the run's, by field
+    tune_seconds: float | None = None
 
 
 def recipe_values(recipe: Recipe) -> dict[str, Any]:
@@ -69,8 +71,15 @@ def apply_form(recipe: Recipe, values: Mapping[str, Any]) -> tuple[Recipe, Choic
     _require_among(form.generate_only, after["sources"])
     if form.generate_only and form.trial_rows:
         raise UsageError("A trial samples every source of its run. To try only some, use `sources` instead.")
+    if form.tune_hours and form.trial_rows:
+        raise UsageError("A trial has too few prompts to tune on. To keep a tuned run short, give it a budget instead.")
     overrides = {name: (before[name], value) for name, value in after.items() if value != before[name]}
-    return changed, Choices(trial=form.trial_rows, generate_only=form.generate_only or (), overrides=overrides)
+    return changed, Choices(
+        trial=form.trial_rows,
+        generate_only=form.generate_only or (),
+        overrides=overrides,
+        tune_seconds=form.tune_hours and form.tune_hours * 3600,
+    )
 
 
 def _overridden(recipe: Recipe, form: Form) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 
@@ -52,7 +53,7 @@ def run_recipe(
                 perform(stage, run, source.label)
             chunks = perform(plan, run).chunks
             try:
-                _generate_all(run, len(chunks))
+                generate_all(run, len(chunks))
             finally:
                 run.release_servers()
             return conclude(run)
@@ -75,7 +76,7 @@ def conclude(run: Run, processes: int | None = None) -> Outcome:
     return finish(run, after=(validate, partial(publish, processes=processes)))
 
 
-def _generate_all(run: Run, chunks: int) -> None:
+def generate_all(run: Run, chunks: int, serve: Callable[[Run], None] = start_server) -> None:
     """Chunks are loaded one ahead, so that one is always ready, even if storage goes away.
 
     A failed chunk doesn't stop the others, unless its cause would fail them too.
@@ -101,9 +102,11 @@ def _generate_all(run: Run, chunks: int) -> None:
 
     with ThreadPoolExecutor(run.recipe.generate.parallel_chunks or MOST_PARALLEL_CHUNKS) as pool:
         try:
-            pool.submit(perform, start_server, run).result()
+            pool.submit(perform, serve, run).result()
             futures = []
             for index in range(chunks):
+                if run.is_paused:
+                    break
                 next_may_load = threading.Event()
                 futures.append(pool.submit(work, index, next_may_load))
                 next_may_load.wait()

@@ -59,6 +59,11 @@ def prepare(
     choices = choices or Choices()
     stop = stop or threading.Event()
     require_known_names(recipe, CHECKS)
+    if choices.tune_seconds and not recipe.server.launch:
+        raise UsageError(
+            "Tuning restarts the server with other flags, so it needs server.launch, and this recipe attaches to a "
+            "server. A trial says what limits that one."
+        )
     storage = open_storage(recipe.uri, recipe.output.connection, connections)
     folder = RunFolder(DryStorage(storage) if dry else storage, run_id or new_run_id())
     if settings := read_settings(folder):
@@ -119,6 +124,7 @@ def _begin(
         trial=choices.trial,
         generate_only=list(choices.generate_only),
         overrides=choices.overrides,
+        tune_seconds=choices.tune_seconds,
         earlier_kwargs=_other_kwargs(model, all_kwargs),
         earlier_kwargs_by_source={label: _other_kwargs(model.of(label), all_kwargs) for label in model.modes},
         withheld=list(secrets),

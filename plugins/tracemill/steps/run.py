@@ -6,12 +6,18 @@ repeated, on any host, and then does only what is missing. If it waits for anyth
 through `perform`, which first waits until no other run is working on the data set.
 """
 
+import copy
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
+import msgspec
+
+from tracemill.client.pool.limits import Reading
+from tracemill.client.reply.growing import Arrival
 from tracemill.client.sessions import Sessions
 from tracemill.dataset.conversation import Rules
 from tracemill.dataset.runs.closing import BudgetWatch
@@ -39,6 +45,15 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+@dataclass(frozen=True)
+class Observer:
+    """Someone in this process who measures the run's chunks, and may have them pause."""
+
+    note: Callable[[int, Sequence[Reading], Sequence[Arrival], float], None]  # a chunk's index, news and the time
+    piece_seconds: float  # the most between a reply's pieces
+    pause: threading.Event = field(default_factory=threading.Event)
+
+
 class Run:
     """Everything about one run. A step takes it apart, and hands the code below only what that needs."""
 
@@ -52,6 +67,7 @@ class Run:
         self.recipe = Recipe.model_validate(settings.recipe)
         self.secrets: Secrets = {}
         self.stop = threading.Event()
+        self.observer: Observer | None = None
 
     @classmethod
     def open(cls, ref: RunRef, connections: Connections) -> Self:
@@ -69,6 +85,24 @@ class Run:
         self.secrets = secrets
         self.recipe = with_secrets(self.settings.recipe, secrets)
         return self
+
+    def under(self, stored_recipe: dict[str, Any], observer: Observer) -> Self:
+        """The same run with another launch, and with a `stop` of its own. Nothing of that is stored."""
+        other = copy.copy(self)
+        other.recipe = with_secrets(stored_recipe, self.secrets)
+        other.stop = threading.Event()
+        other.observer = observer
+        return other
+
+    def change_recipe(self, stored_recipe: dict[str, Any]) -> None:
+        """For all later steps. The change must not touch what was staged or planned."""
+        self.settings = msgspec.structs.replace(self.settings, recipe=stored_recipe)
+        self.folder.write("settings.json", self.settings)
+        self.reveal(self.secrets)
+
+    @property
+    def is_paused(self) -> bool:
+        return self.observer is not None and self.observer.pause.is_set()
 
     @property
     def ref(self) -> RunRef:
@@ -111,10 +145,11 @@ class Run:
         if self.recipe.server.launch:
             fetch_copies(self.settings.model, self.storage)
         tell = partial(tell_of_wait, self.folder)
-        return Servers(self.recipe, self.settings.model, self.connections, self.hub_token, owner, tell)
+        job = self.id if self.settings.tune_seconds else None
+        return Servers(self.recipe, self.settings.model, self.connections, self.hub_token, owner, tell, job=job)
 
-    def release_servers(self) -> None:
-        release_servers(self.recipe.uri, host_refs_of(self.recipe.server.launch), self.connections)
+    def release_servers(self, keep_jobs: bool = False) -> None:
+        release_servers(self.recipe.uri, host_refs_of(self.recipe.server.launch), self.connections, keep_jobs)
 
     def sessions(self) -> Sessions:
         return Sessions(self.folder, self.recipe, self.settings.model, lambda: self.chat)

@@ -56,14 +56,16 @@ def _is_wanted(run: Run, budget: BudgetWatch) -> bool:
     return not run.stop.is_set() and not budget.spent()
 
 
-def check_servers(run: Run, stop: threading.Event, keep_for: str | None = None) -> list[Session]:
+def check_servers(
+    run: Run, stop: threading.Event, keep_for: str | None = None, all_of_them: bool = False
+) -> list[Session]:
     """Launch or reach the run's servers and preflight them. One that passes is enough, and the chunks see to the rest.
 
     With `keep_for`, it waits for all of them, and leaves them up under that name until they are stopped by hand.
     """
     with closing(run.servers(keep_for and starting(keep_for))) as servers:
         roster = Roster(servers, run.sessions(), run.stop, preflight_again=True, first_contact=True)
-        sessions = asyncio.run(_once_settled(roster, run.folder, stop, all_of_them=bool(keep_for)))
+        sessions = asyncio.run(_once_settled(roster, run.folder, stop, all_of_them=all_of_them or bool(keep_for)))
         # The claim is the data set's, so the teardown of another of its runs may have taken it meanwhile.
         for server in sessions:
             servers.claim(server, keep_for or servers.owner, None if keep_for else run.recipe.server.idle_timeout)

@@ -69,4 +69,5 @@ def _without_private_details(status: RunStatus) -> RunStatus:
         recipe=status.recipe.model_copy(update={"output": output}),
         sessions=[privacy.session(session) for session in status.sessions if not session.failure],
         servers=[],
+        tuning=None,  # its failures and lines name hosts and paths
     )

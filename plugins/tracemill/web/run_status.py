@@ -11,6 +11,7 @@ from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, ServerState, all_progress, usage_of, waits
 from tracemill.dataset.runs.results import Lengths, Outcome, Plan, Projection, Validation
 from tracemill.dataset.runs.settings import Settings
+from tracemill.dataset.runs.tuning import TUNING, Tuning
 from tracemill.dataset.runs.usage import Cost, cost_of
 from tracemill.dataset.sessions import Session, run_sessions
 from tracemill.dataset.versions.reader import Version, read_version
@@ -62,6 +63,7 @@ class RunStatus:
     projection: Projection | None
     sessions: list[Session]
     closed: str | None  # why the run admits no more work
+    tuning: Tuning | None = None
     damage: str | None = None  # what has become of the version since it was published
     # The rest is known once there is a plan.
     errors: list[str] = field(default_factory=list)  # as far as storage knows
@@ -101,6 +103,7 @@ def read_run_status(run: RunFolder, settings: Settings, version: str | None = No
         projection=run.read("projection.json", Projection),
         sessions=run_sessions(run),
         closed=closed(run),
+        tuning=run.read(TUNING, Tuning) if settings.tune_seconds else None,
     )
     if outcome and not version:
         status.version = outcome.version

@@ -13,6 +13,7 @@ from tracemill.errors import TracemillError, UsageError
 from tracemill.launch.agent.slurm import _is_hopeless
 from tracemill.launch.host_refs import remembered
 from tracemill.steps.run import current_run
+from tracemill.steps.tune import tune_recipe
 from tracemill.web import render_report
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("hosts")]
@@ -43,6 +44,18 @@ def test_a_job_waits_in_the_queue_is_submitted_again_and_is_cancelled_alone(remo
     assert len(project.starts()) == 2 and slurm.jobs() == {stranger: "PENDING"}
     assert "server_args=" in cli("server", "logs", project.path)
     assert remembered() == []
+    hosts.assert_nothing_is_left()
+
+
+def test_tuning_keeps_one_job_for_all_its_tries(remote, hosts, slurm, monkeypatch):
+    monkeypatch.setattr("tracemill.steps.tune._SLICES_IN_ALL", 12_000)
+    script = {"batching": {"step": 0.02}, "with_flag": {"max_running_requests=32": {"die": "out of memory"}}}
+    project = remote(["login"], script, slurm={}, device="gpu", args={"max_running_requests": 8})
+    before = int(slurm("sbatch", "--parsable", "-o/dev/null", "--wrap=true"))
+    tuning = tune_recipe(project.prompts(questions(60, "[long]")).recipe, 3600)
+    assert [bool(each.failure) for each in tuning.tries[:3]] == [False, True, False]
+    assert not slurm.jobs()
+    assert int(slurm("sbatch", "--parsable", "-o/dev/null", "--wrap=true")) == before + 2
     hosts.assert_nothing_is_left()
 
 

@@ -37,6 +37,7 @@ _KEPT_FLAGS = (
     "speculative_num_draft_tokens",
     *("speculative_accept_threshold_single", "speculative_accept_threshold_acc", "max_running_requests"),
     *("allow_auto_truncate", "skip_tokenizer_init", "enable_deterministic_inference", "is_embedding"),
+    *("mem_fraction_static", "max_total_tokens", "chunked_prefill_size"),
 )
 _SMALL_PIECE = 4  # ids; events of fewer cost the client too much
 

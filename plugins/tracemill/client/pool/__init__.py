@@ -72,6 +72,11 @@ class Pool:
         up = self.roster.up.items()
         return [endpoint.reading(self._servers.name(server), lacks_prompts=lacks_prompts) for server, endpoint in up]
 
+    def shorten_pieces(self, seconds: float) -> None:
+        """Of the requests from now on, at the servers that are up."""
+        for endpoint in self.up:
+            endpoint.receiver.piece_seconds = seconds
+
     def are_one_model(self, sessions: Iterable[str]) -> bool:
         """Whether these sessions' ids may stand in one reply."""
         makers = [self._admission.makers.of(session) for session in set(sessions)]

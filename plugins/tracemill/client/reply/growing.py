@@ -30,6 +30,10 @@ class Moved(Exception):
         self.to = to
 
 
+class Paused(Exception):
+    """The reply has left its server just after a piece, so every token of it is in its store."""
+
+
 class Arrival(NamedTuple):
     """A piece's tokens, which the server has made at an even pace between two times."""
 
@@ -58,6 +62,8 @@ class PieceStore:
         self._stored = stored
         self.tokens_received = 0
         self.arrivals: list[Arrival] = []  # until the step takes them
+        self.is_pausing = False  # set it to have each reply leave at its next piece
+        self.streams = 0  # replies of which a server may hold tokens that we don't have
 
     def open(self, request: ReplyRequest, prompt_ids: Ids) -> UnfinishedReply:
         continues = request.continues.record if request.continues else ""
@@ -156,6 +162,9 @@ class GrowingReply:
             async with aclosing(endpoint.generate(ask)) as pieces:
                 async for piece in pieces:
                     self._take(piece, endpoint.session.id, can_continue)
+                    is_first = last_heard is None
+                    if is_first:
+                        self._store.streams += 1
                     since, last_heard, finish_reason = last_heard or sent, time.monotonic(), piece.finish_reason
                     self._note_arrival(piece, seconds=last_heard - since)
                     if finish_reason:
@@ -164,6 +173,9 @@ class GrowingReply:
                         if has_begun_to_loop(self.ids, looked_at, self._request.chat.decode):
                             return "loop"
                         looked_at = self.tokens
+                    if self._store.is_pausing and (can_continue or is_first):
+                        self.unfinished.note_pause()
+                        raise Paused
                     if may_move and last_heard - sent > _STAYS_SECONDS and (faster := pool.promise_faster(endpoint)):
                         self._moves += 1
                         raise Moved(faster)
@@ -171,6 +183,9 @@ class GrowingReply:
             if last_heard and not finish_reason:
                 self.lost_tokens += endpoint.receiver.tokens_made_in(time.monotonic() - last_heard)
             raise
+        finally:
+            if last_heard is not None:
+                self._store.streams -= 1
         if not finish_reason or not self.tokens:
             raise Fault("the reply has no ids")
         return finish_reason

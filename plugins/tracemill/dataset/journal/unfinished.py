@@ -89,6 +89,11 @@ class UnfinishedReply:
             self._session_starts.append((session, self.tokens))
         self._ids.frombytes(ids.tobytes())
 
+    def note_pause(self) -> None:
+        """An interruption is taken to cost half of the last stretch. A pause costs nothing, so that gets one id."""
+        if self._session_starts:
+            self._session_starts.append((self._session_starts[-1][0], self.tokens - 1))
+
     def unsaved(self) -> list[Stretch]:
         """What storage has to be told since the last call."""
         if self.void:

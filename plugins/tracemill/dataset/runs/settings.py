@@ -36,6 +36,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     earlier_kwargs_by_source: dict[str, list[dict[str, Any]]] = {}  # by the names in `model.modes`
     generate_only: list[str] = []  # sources; the others keep the replies that they have
     overrides: dict[str, tuple[Any, Any]] = {}  # the recipe's value and this run's, by the trigger form's field
+    tune_seconds: float | None = None  # for trying launch settings, after which `recipe` has the best
 
     def generates(self, source: str) -> bool:
         return not self.generate_only or source in self.generate_only

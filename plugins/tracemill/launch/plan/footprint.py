@@ -23,6 +23,7 @@ class Footprint:
     cache_values: int  # how many numbers the KV cache holds for each token
     attention_bytes: int  # of the weights that each group of DP attention has a copy of
     drafter: "Footprint | None" = None
+    cache_parts: int = 1  # over how many GPUs a token's KV cache can be split. More GPUs hold copies.
 
     @property
     def parameters(self) -> int:
@@ -84,6 +85,7 @@ def footprint(
         kv_heads=kv_heads,
         cache_values=values_per_layer * layers,
         attention_bytes=attention * layers * (1 if quantized.get("quant_method") == "fp8" else 2),
+        cache_parts=1 if latent else kv_heads,
     )
 
 

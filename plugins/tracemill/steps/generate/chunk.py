@@ -71,7 +71,7 @@ class Attempt:
         self.reporter.expect([prompt.source for prompt, _ in conversations])
         if not conversations:
             self._delete_pieces(own_files)
-        if not conversations or self.closed:
+        if not conversations or self.closed or run.is_paused:
             return None
         ids = {prompt.id for prompt, _ in conversations}
         pieces = unfinished.for_chunk(storage, run.id, self.index, ids, records.retired_sessions)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from tracemill.client.pool import Pool
 from tracemill.client.reply import Replier
-from tracemill.client.reply.growing import PieceStore
+from tracemill.client.reply.growing import Paused, PieceStore
 from tracemill.client.tasks import task_group
 from tracemill.dataset import journal
 from tracemill.dataset.conversation import Request
@@ -76,7 +76,8 @@ class Conversations:
                 self._measure()
                 if not self._replier.replay_sample.is_empty:
                     await asyncio.to_thread(self._close_writer)
-                    await replay(self._run, self._attempt.journal_folder, self._pool, in_a_hurry=self._is_closed())
+                    in_a_hurry = self._is_closed() or (self._run.is_paused and not self._pool.up)
+                    await replay(self._run, self._attempt.journal_folder, self._pool, in_a_hurry=in_a_hurry)
                 for helper in helping:
                     helper.cancel()
         finally:
@@ -98,11 +99,15 @@ class Conversations:
         async with task_group() as group:
             for prompt, sample in self._backlog.conversations:
                 await self._pool.until(lambda: self._active < self._pool.limit)
-                if self._is_closed():
+                if self._is_closed() or self._run.is_paused:
                     return
                 self._active += 1
                 self._unbegun -= 1
-                group.create_task(self._converse(prompt, sample))
+                group.create_task(self._converse_until_paused(prompt, sample))
+
+    async def _converse_until_paused(self, prompt: Prompt, sample: int) -> None:
+        with suppress(Paused):
+            await self._converse(prompt, sample)
 
     async def _converse(self, prompt: Prompt, sample: int) -> None:
         next_request = partial(self._backlog.records.next_request, prompt, sample)
@@ -163,9 +168,12 @@ class Conversations:
         if not self._reporter.has_begun:
             return
         has_more = self._unbegun > 0 or self._awaiting_judgement > 0 or not self._last_chunk_has_begun
-        readings = self._pool.readings(has_more=has_more and not self._is_closed())
+        readings = self._pool.readings(has_more=has_more and not (self._is_closed() or self._run.is_paused))
         arrivals, self._store.arrivals = self._store.arrivals, []
         self._meter.note(readings, arrivals, time.time())
+        if observer := self._run.observer:
+            self._pool.shorten_pieces(observer.piece_seconds)
+            observer.note(self._attempt.index, readings, arrivals, time.time())
 
     def _is_closed(self) -> bool:
         self._count_tokens()
@@ -187,7 +195,8 @@ class Conversations:
                 raise self._writer.error
             self._give_way()
             self._measure()
-            if self._is_closed():
+            self._store.is_pausing = self._run.is_paused
+            if self._is_closed() or (self._run.is_paused and not self._store.streams):
                 conversing.cancel()  # what the replies have so far is stored, and the next run goes on from there
             self._reporter.log(periodic=True)
             await asyncio.sleep(_TICK_SECONDS)

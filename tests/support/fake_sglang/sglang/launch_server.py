@@ -5,6 +5,7 @@ load_seconds    it takes so long to load
 loading_file    it loads for as long as this file exists
 ignore_sigterm  only SIGKILL ends it
 hang_file       it hangs once this file appears
+with_flag       further behaviour, by the flag and value that bring it, such as "tp_size=2"
 """
 
 import argparse
@@ -23,6 +24,9 @@ parser = argparse.ArgumentParser()
 ServerArgs.add_cli_args(parser)
 args = parser.parse_args()
 script = json.loads(Path(os.environ["SCRIPTED"]).read_text())
+for condition, behaviour in script.pop("with_flag", {}).items():
+    name, _, value = condition.partition("=")
+    script |= behaviour if str(getattr(args, name)) == value else {}
 key = json.loads(Path(args.config).read_text().partition(": ")[2]) if args.config else None
 print(f"[start] server_args={args}, api_key={key}")
 with Path(os.environ["SCRIPTED"]).with_suffix(".starts").open("a") as starts:
@@ -60,6 +64,12 @@ if args.speculative_draft_model_path:  # tests/support/drafters.py says there ho
     (folder / "model.safetensors").stat()
     script |= json.loads((folder / "config.json").read_text())["scripted"]
     script["flags"] = {name: value for name, value in vars(args).items() if name.startswith("speculative")}
+if batching := script.get("batching"):
+    batching["slots"] = args.max_running_requests or batching.get("slots", 64)
+    batching["pool"] = args.max_total_tokens or batching.get("pool", 10**6)
+    batching["gpus"] = args.tp_size
+    shown = {name: getattr(args, name) for name in ("tp_size", "attn_dp_size", "max_total_tokens")}
+    script["flags"] = shown | script.get("flags", {})
 
 from tests.support.scripted import Behaviour, Scripted  # noqa: E402  It takes seconds, and only a server needs it.
 
