@@ -74,8 +74,9 @@ def test_the_shipped_recipes():
         "validate": ["generate"],
         "shuffle": ["validate"],
         "write": ["shuffle", "validate"],
-        "publish": ["validate", "write"],
-        "finish": ["generate", "publish", "stop_server"],
+        "written": ["write"],
+        "publish": ["validate", "written"],
+        "finish": ["generate", "publish", "stop_server", "write"],
     }
     assert kimi["mapped"] == ["stage", "generate", "shuffle", "write"]
     assert kimi["teardowns"] == ["stop_server", "finish"]

@@ -51,12 +51,12 @@ def test_greedy_verification_is_right_only_while_no_source_samples(project_for):
         project.set(sources=[{"path": "set.jsonl", "sampling": {"temperature": 0.7}}]).run()
 
 
-@pytest.mark.parametrize("sampling", [{"min_p": 0.05}, {"presence_penalty": 1.5, "temperature": 0}])
-def test_an_sglang_that_speculates_without_min_p_or_exact_penalties_is_refused_for_them(project_for, sampling):
+def test_sampling_that_a_speculating_sglang_would_not_follow_is_refused(project_for):
     project, server = project_for("qwen3", flags=EAGLE | {"version": "0.5.23"})
-    project.run()
-    with pytest.raises(FatalError, match=r"ignores min_p and applies penalties only roughly\. Upgrade it to 1"):
-        project.set(name="other", sampling=sampling).run()
+    with pytest.raises(FatalError, match="can't speculate with min_p"):
+        project.set(sampling={"min_p": 0.05}).run()
+    with pytest.raises(FatalError, match="applies penalties only roughly"):
+        project.set(sampling={"min_p": 0, "presence_penalty": 1.5, "temperature": 0}).run()
     server.b.flags = EAGLE
     assert project.run().kind == "published"
 

@@ -69,6 +69,8 @@ def test_check_shows_the_drafter_and_the_recipes_own_number_of_steps(project):
 
 
 def test_mistakes_are_refused_before_a_server_starts(project):
+    with pytest.raises(UsageError, match="can't speculate with min_p"):
+        project.set(sampling={"min_p": 0.05}).run()
     with pytest.raises(UsageError, match="drafters/v9 does not exist here"):
         project.set(server={"launch": {"drafter": "./drafters/v9"}}).run()
     with pytest.raises(UsageError, match="speculative_algorithm follows from drafter"):

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG
 from msgspec.structs import replace
 
@@ -147,14 +148,15 @@ def _add_tasks(dag: DAG, path: Path, outline: Outline, refusal: str | None = Non
         validate = ops.ValidateOperator(task_id="validate", trigger_rule="none_failed", **retrying)
         shuffle = ops.ShuffleOperator.partial(task_id="shuffle", **in_batches).expand(batch=validate.output)
         write = ops.WriteOperator.partial(task_id="write", **in_batches).expand(batch=validate.output)
-        # A small version has no batches, so those two are skipped.
-        publish = ops.PublishOperator(task_id="publish", trigger_rule="none_failed_min_one_success", **retrying)
+        # A small version has no batches. Were this rule on `publish`, it would pass over a user's skipped gate too.
+        written = EmptyOperator(task_id="written", trigger_rule="none_failed")
+        publish = ops.PublishOperator(task_id="publish", **retrying)
         finish = ops.FinishOperator(task_id="finish", publish_if_skipped=True, **at_server)
 
         stage >> plan >> start_server >> generate >> validate >> publish >> finish
-        shuffle >> write >> publish
+        shuffle >> write >> written >> publish
         generate >> stop_server.as_teardown(setups=start_server, on_failure_fail_dagrun=True) >> finish
-        generate >> finish  # when only failed tasks are cleared, nothing else would make it wait for them
+        [generate, write] >> finish  # when only failed tasks are cleared, nothing else would make it wait for them
         # Teardowns run even after a run is marked failed, and would otherwise turn it green.
         finish.as_teardown(on_failure_fail_dagrun=True)
 

@@ -31,6 +31,8 @@ FAILURE_KEY = "failure"
 _SEAL_KEY = "secret_key"
 _PLACES_KEY = "hosts"
 
+_MAY_BE_SKIPPED = ("GenerateOperator", "WriteOperator")  # for want of work
+
 
 def dataset_asset(name: str) -> Asset:
     """The asset that gets an event when the recipe of this name has a new latest version."""
@@ -243,7 +245,8 @@ class FinishOperator(_Step):
         ti = context["ti"]
         if ti.try_number == 1:
             return False
-        states = ti.get_task_states(ti.dag_id, task_ids=list(self.upstream_task_ids), run_ids=[ti.run_id])
+        others = [task.task_id for task in self.upstream_list if task.task_type not in _MAY_BE_SKIPPED]
+        states = ti.get_task_states(ti.dag_id, task_ids=others, run_ids=[ti.run_id])
         return "skipped" in states.get(ti.run_id, {}).values()
 
 

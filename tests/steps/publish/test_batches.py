@@ -17,6 +17,7 @@ from tests.support.forks import run_and_kill
 from tests.support.project import TRACEMILL, cli, not_in_ci, questions, wait_for
 from tracemill.dataset import prune
 from tracemill.dataset.journal.files import decode_segment
+from tracemill.dataset.versions.reader import open_version
 from tracemill.dataset.versions.ready import ReadyFiles
 from tracemill.errors import FatalError
 from tracemill.steps import publish as publishing
@@ -255,6 +256,24 @@ def test_a_process_that_another_of_its_run_overtakes_ends_well(project, small_jo
     overtaken_by(lambda other: (overtaken_by(publish), publish(other)))
     write(run, 0, count)
     assert len(project.rows()) == 30 and not project.storage.list("work/publishing")
+
+
+def test_a_rival_that_writes_the_same_rows_in_other_bytes_takes_the_shards_that_stand(project, small_jobs, monkeypatch):
+    """As a host with another release of pyarrow does."""
+    run = validated(project.prompts(questions(30)).set(output=OUTPUT))
+    write_shard = shards.write_shard
+
+    def overtaken(table, path):
+        monkeypatch.setattr(shards, "write_shard", write_shard)
+        with killed_before(1, "README"):
+            publish(Run.open(run.ref, run.connections))
+        write_shard(table.replace_schema_metadata(table.schema.metadata | {b"by": b"another"}), path)
+
+    monkeypatch.setattr(shards, "write_shard", overtaken)
+    publish(run)
+    version = open_version(project.recipe.uri)
+    assert len(project.rows()) == 30
+    assert not any(b"by" in version.table(file).schema.metadata for file in version.files("data/"))
 
 
 def holders_of(text, project):

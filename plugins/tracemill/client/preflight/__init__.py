@@ -207,18 +207,22 @@ class Preflight:
         flags = self._info.flags
         if flags and not flags.get("speculative_algorithm") and not self._backend.abilities.hides_servers:
             return "passed", "it does not speculate"
-        is_inexact = any(has_penalties(each.sampling) or each.sampling["min_p"] for each in self._spec.in_every_mode)
-        if is_inexact and flags and flags.get("speculative_algorithm") and self._is_before(_SPECULATES_EXACTLY):
-            return "failed", (
-                f"when SGLang {self._info.version} speculates, it ignores min_p and applies penalties only roughly. "
-                f"Upgrade it to {_SPECULATES_EXACTLY} or later, or restart it without speculative decoding"
-            )
+        if flags and flags.get("speculative_algorithm") and (why := self._inexact_when_speculating()):
+            return "failed", f"{why}. Restart it without speculative decoding"
         if all(mode.sampling["temperature"] == 0 for mode in self._spec.in_every_mode):
             return "not checked", "the recipe's temperature is 0"
         try:
             return await prove_sampling(self._backend, self._chat, seeded=self.takes_seeds)
         except Refused as error:
             return "failed", f"it may speculate, and refuses the requests that would show that it samples ({error})"
+
+    def _inexact_when_speculating(self) -> str | None:
+        samplings = [mode.sampling for mode in self._spec.in_every_mode]
+        if any(sampling["min_p"] for sampling in samplings):  # which some releases refuse, and the others ignore
+            return "SGLang can't speculate with min_p"
+        if any(map(has_penalties, samplings)) and self._is_before(_SPECULATES_EXACTLY):
+            return f"before {_SPECULATES_EXACTLY}, SGLang applies penalties only roughly when it speculates"
+        return None
 
     async def _chat_endpoint(self) -> Finding:
         if self._spec.markers is None or not self._spec.must_think:

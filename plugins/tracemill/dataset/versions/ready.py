@@ -62,9 +62,17 @@ class ReadyFiles:
             self._storage.create(stored.key, data)
         return stored
 
-    def note(self, content: str, files: list[StoredFile]) -> None:
-        """Let `find` give these files."""
-        documents.write(self._storage, f"{self._folder}/{content}.json", _Receipt([each.file for each in files]))
+    def note(self, content: str, files: list[StoredFile]) -> list[StoredFile]:
+        """Let `find` give these files, unless a rival's are there. Returns those that stand.
+
+        Another release of pyarrow writes the same rows in other bytes, and all must put the same bytes into a version.
+        """
+        key, receipt = f"{self._folder}/{content}.json", _Receipt([each.file for each in files])
+        if documents.write_once(self._storage, key, receipt) != receipt:
+            if standing := self.find(content):
+                return standing
+            documents.write(self._storage, key, receipt)
+        return files
 
     def find(self, content: str) -> list[StoredFile]:
         """The files that were noted under this digest; none unless all are intact."""
@@ -122,8 +130,7 @@ class ReadyFiles:
         with scratch.file_to_fill() as path:
             EXPORTS[name].append(path, rows)
             part = self.store("part.jsonl", path, rows=None, content=content)
-        self.note(content, [part])
-        return part
+        return self.note(content, [part])[0]
 
     def _stored(self, file: File) -> StoredFile:
         return StoredFile(f"{self._folder}/{file.sha256}", file)

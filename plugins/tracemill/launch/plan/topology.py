@@ -270,6 +270,9 @@ def require_valid(model: ModelSpec, launch: Launch) -> None:
             if name in OUTPUT_FLAGS:
                 raise UsageError(f"{name} changes the replies, so both sides need it. Move it to server.launch.args.")
     spread = layout(merged_flags(model, launch.args))
+    speculates = launch.drafter or launch.args.get("speculative_algorithm")
+    if speculates and any(mode.sampling["min_p"] for mode in model.in_every_mode):
+        raise UsageError("SGLang can't speculate with min_p. Use no drafter, or set sampling.min_p to 0.")
     if launch.nodes > 1 or sides or launch.replicas != 1:
         for name in _OURS_TO_SET:
             if name in launch.args or any(name in side.args for side in sides):

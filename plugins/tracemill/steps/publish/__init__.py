@@ -52,7 +52,7 @@ def count_batches(run: Run) -> int:
     due = _due(run)
     if _unchanged(run, due) or _is_published(run, due):
         return 0
-    division = _divide(run, due)
+    division = _divide(run, due, trusts_base=True)
     batches = math.ceil(len(division.jobs.writes) / _JOBS_IN_A_BATCH)
     if batches <= 1:
         return 0
@@ -116,13 +116,20 @@ def _is_published(run: Run, due: _Due) -> bool:
     return run.storage.exists(f"{run.version_folder(due.name)}/manifest.json")
 
 
-def _divide(run: Run, due: _Due) -> Division:
+def _divide(run: Run, due: _Due, trusts_base: bool = False) -> Division:
     previous = None if run.settings.trial else due.validation.previous
     base = read_version(run.storage, previous.version) if previous else None
     verdicts = read_table(run.storage, due.validation.verdicts).combine_chunks()
     output = run.recipe.output
     forms = {label: checker.fingerprint for label, checker in run.built_in_checks.items()}
-    layout = lay_out(verdicts, limit=output.shard_bytes, seed=run.recipe.sampling.seed, forms=forms, base=base)
+    layout = lay_out(
+        verdicts,
+        limit=output.shard_bytes,
+        seed=run.recipe.sampling.seed,
+        forms=forms,
+        base=base,
+        trusts_base=trusts_base,
+    )
     return Division(verdicts, layout, base=base, exports=output.exports, folder=due.folder)
 
 

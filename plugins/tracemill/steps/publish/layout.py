@@ -57,13 +57,20 @@ def content_of(marks: NDArray[np.uint64]) -> str:
     return hashlib.sha256(marks.tobytes()).hexdigest()[:32]
 
 
-def lay_out(verdicts: pa.Table, *, limit: int, seed: int, forms: dict[str, str], base: Version | None) -> Layout:
-    """`limit`: a shard's most bytes. `forms`: for each mode, a digest of what decides how its ids become text."""
+def lay_out(
+    verdicts: pa.Table, *, limit: int, seed: int, forms: dict[str, str], base: Version | None, trusts_base: bool
+) -> Layout:
+    """`limit`: a shard's most bytes. `forms`: for each mode, a digest of what decides how its ids become text.
+
+    With `trusts_base`, the base version's shards are not read for their checksums.
+    """
     layout = Layout(kept=[], fresh=[], sizes=_sizes(verdicts), marks=_marks(verdicts, forms, limit))
     ids = hashes(verdicts["id"])  # ascending, as the verdicts are
     shuffled = np.argsort(seeded_order(ids, seed))
     for stem, unplaced in _members(verdicts).items():
         reusable = _reusable(base, stem, unplaced, ids, layout.marks) if base else {}
+        if base and not trusts_base:
+            reusable = {file: rows for file, rows in reusable.items() if base.is_intact(file)}
         small = [file for file, rows in reusable.items() if layout.sizes[rows].sum() < _SMALL * limit]
         merged = small if len(small) >= _MOST_SMALL else []
         for file, rows in reusable.items():
@@ -90,7 +97,7 @@ def _members(verdicts: pa.Table) -> dict[str, NDArray[np.bool_]]:
 def _reusable(
     base: Version, stem: str, members: NDArray[np.bool_], ids: NDArray[np.uint64], marks: NDArray[np.uint64]
 ) -> dict[File, NDArray[np.intp]]:
-    """The base version's shards of this stem that are intact and show their rows as they are now, with those rows."""
+    """The base version's shards of this stem that show their rows as they are now, with those rows."""
     found = {}
     for file in base.files(f"{stem}-"):
         if not file.content:
@@ -98,7 +105,7 @@ def _reusable(
         own = base.hashes(file, "id")
         rows = np.searchsorted(ids, own).clip(max=len(ids) - 1)
         has_same_rows = len(rows) > 0 and (ids[rows] == own).all() and members[rows].all()
-        if has_same_rows and content_of(marks[rows]) == file.content and base.is_intact(file):
+        if has_same_rows and content_of(marks[rows]) == file.content:
             found[file] = rows
     return found
 

@@ -75,8 +75,9 @@ def _write(
         for rows in _within(run.recipe.output.shard_bytes, table, file):
             own, marks = np.split(marks, [len(rows)])
             written.append((ready.store(f"{shard.stem}-00000.parquet", file, len(rows), content_of(own)), rows))
-    ready.note(shard.content, [stored for stored, _ in written])
-    return [ready.completed(stored, rows) for stored, rows in written]
+    rows_of = {stored.key: rows for stored, rows in written}
+    standing = ready.note(shard.content, [stored for stored, _ in written])
+    return [ready.completed(stored, rows_of.get(stored.key)) for stored in standing]
 
 
 def _within(limit: int, table: pa.Table, path: Path) -> Iterator[pa.Table]:

@@ -43,6 +43,8 @@ _STALE_COVERAGE = 0.01
 
 def write_version(run: Run, validation: Validation, name: str, jobs: Jobs, shards: list[ReadyShard]) -> Manifest:
     storage = run.storage
+    if standing := documents.read(storage, f"{run.version_folder(name)}/manifest.json", Manifest):
+        return standing  # another process of this run was quicker
     output = run.recipe.output
     if run.settings.trial:
         output = output.model_copy(update={"share_files": False})
