@@ -43,5 +43,9 @@ def test_one_reply_gives_no_interval_and_beats_nothing():
 
 
 def test_tokens_that_arrive_in_pieces_are_spread_over_the_time_in_which_they_were_made():
-    stream = _Stream([(1, 1), (6, 100), (11, 50)])
-    assert [stream.tokens_between(*span) for span in ((0, 1), (1, 2), (5, 7), (0, 12))] == [0, 21, 30, 151]
+    stream = _Stream()
+    for now, tokens in ((1, 1), (6, 100), (11, 50)):
+        stream.hear(tokens, now)
+    assert [stream.tokens_between(*span) for span in ((0, 1), (1, 2), (5, 7), (0, 12))] == pytest.approx(
+        [1, 20, 30, 151]
+    )

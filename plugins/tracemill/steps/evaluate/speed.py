@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from tracemill.client.backends.faults import Busy, Fault, Refused
 from tracemill.client.pool import Pool
 from tracemill.client.pool.endpoint import Endpoint, Outage
+from tracemill.client.reply.growing import Arrival
 from tracemill.client.tasks import task_group
 from tracemill.dataset.evaluations import Estimate, Speed
 from tracemill.errors import TracemillError
@@ -41,7 +42,7 @@ class Unmeasured(TracemillError):
 
 @dataclass
 class _Stream:
-    heard: list[tuple[float, int]] = field(default_factory=list)  # when each piece came, and its tokens
+    heard: list[Arrival] = field(default_factory=list)
     has_ended: bool = False
 
     @property
@@ -49,17 +50,14 @@ class _Stream:
         return bool(self.heard) and not self.has_ended
 
     def has_gone_on_since(self, moment: float) -> bool:
-        return len(self.heard) > 1 and self.heard[-1][0] > moment
+        return len(self.heard) > 1 and self.heard[-1].until > moment
 
     def tokens_between(self, start: float, end: float) -> float:
-        """A piece's tokens were made evenly since the piece before."""
-        tokens = float(sum(count for at, count in self.heard[:1] if start <= at < end))
-        for (before, _), (at, count) in pairwise(self.heard):
-            if at > before:
-                tokens += count * max(0, min(at, end) - max(before, start)) / (at - before)
-            elif start <= at < end:
-                tokens += count
-        return tokens
+        return sum(piece.between(start, end)[0] for piece in self.heard)
+
+    def hear(self, tokens: int, now: float) -> None:
+        since = self.heard[-1].until if self.heard else now
+        self.heard.append(Arrival(since, now, tokens, context=0))
 
 
 async def measure_speed(pool: Pool, replies: Sequence[Reply], seconds: float) -> Speed:
@@ -110,7 +108,9 @@ async def _low_load(endpoint: Endpoint, replies: Sequence[Reply], seconds: float
         stream, (reply, after) = _Stream(), next(places)
         await _listen(stream, endpoint, reply, after, most=_LONE_TOKENS)
         if len(stream.heard) > 1:
-            samples.append((sum(count for _, count in stream.heard[1:]), stream.heard[-1][0] - stream.heard[0][0]))
+            samples.append(
+                (sum(piece.tokens for piece in stream.heard[1:]), stream.heard[-1].until - stream.heard[0].until)
+            )
     return ratio(samples)
 
 
@@ -158,7 +158,7 @@ async def _until_no_more_begin(streams: Sequence[_Stream], patience: float) -> i
 async def _until_heard_from(streams: Sequence[_Stream], *, after: float, patience: float) -> None:
     """Tokens that were made before that time are still on their way. The last few streams get only `patience`."""
     flowing = [each for each in streams if each.is_flowing]
-    while unheard := sum(each.is_flowing and each.heard[-1][0] < after for each in flowing):
+    while unheard := sum(each.is_flowing and each.heard[-1].until < after for each in flowing):
         waited = time.monotonic() - after
         if unheard <= _MOST_UNHEARD * len(flowing) and waited > patience:
             return
@@ -175,7 +175,7 @@ async def _listen(stream: _Stream, endpoint: Endpoint, reply: Reply, after: int,
                 ask = replace(ask, largest_piece=_LARGEST_PIECE, is_uncached=most is None)
                 async with aclosing(endpoint.generate(ask)) as pieces:
                     async for piece in pieces:
-                        stream.heard.append((time.monotonic(), len(piece.output_ids)))
+                        stream.hear(len(piece.output_ids), time.monotonic())
     except Busy:
         await asyncio.sleep(_LOOK_SECONDS)  # the window has shrunk
     except Refused as refusal:
