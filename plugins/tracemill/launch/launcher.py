@@ -87,6 +87,8 @@ class Launcher:
         while not waiting.stop.is_set():
             reports = self.claim(self._task.owner, self._task.idle_timeout)
             head = reports[0].state
+            if head and (reports[0].running or head.phase == "failed"):
+                waiting.note(head)
             if head and reports[0].running:
                 if all(report.ready and _follows(report, head) for report in reports):
                     return self._address(reports)

@@ -16,6 +16,7 @@ from tracemill.digest import digest
 from tracemill.errors import UsageError
 from tracemill.launch.address import Address
 from tracemill.launch.agent import control
+from tracemill.launch.agent.folder import State
 from tracemill.launch.groups import HostGroup
 from tracemill.launch.host_refs import THIS_HOST, host_at, host_refs_of, remember
 from tracemill.launch.launcher import Task
@@ -93,8 +94,10 @@ class Servers:
         owner: str | None,
         tell: Callable[[str, str], None],
         job: str | None = None,
+        note: Callable[[str, State | None], None] | None = None,
     ) -> None:
         """`tell` is called with a short name for a server, and with what that server is being waited for.
+        `note` is called with that name too, and as `Waiting` says.
 
         Launches with the same `job` run in one Slurm job, whatever their flags.
         """
@@ -107,6 +110,7 @@ class Servers:
         self._connections = connections
         self._hub_token = hub_token
         self._tell = tell
+        self._note = note or (lambda *_: None)
         settings = recipe.server
         self.api_key = _api_key(os.environ.get(settings.api_key_env), settings.api_key_env)
         self.urls = settings.urls or []
@@ -181,7 +185,8 @@ class Servers:
     def _ensure(self, server: ServerId, stop: threading.Event, revive: bool) -> Address:
         for ref in host_refs_of(self.launch):
             remember(ref)
-        waiting = Waiting(stop, partial(self._tell, f"{server.group}-{server.replica}"))
+        name = f"{server.group}-{server.replica}"
+        waiting = Waiting(stop, partial(self._tell, name), partial(self._note, name))
         try:
             return self.groups[server.group].locate(server.replica, waiting, revive)
         finally:

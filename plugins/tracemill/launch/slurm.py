@@ -126,6 +126,7 @@ class SlurmGroup:
     def _pause_in_queue(self, job: Job, waiting: Waiting) -> None:
         if job.hopeless:
             raise UsageError(f"Slurm will never start job {job.id} ({job.reason}). {_SEE_THE_LIMITS}")
+        waiting.note(None)
         news = f"Waiting in Slurm's queue with job {job.id}: {job.state.lower()}"
         if job.state == "PENDING":
             news += f" for {duration(job.waited)}"

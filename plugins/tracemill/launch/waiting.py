@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from tracemill.errors import Stopped
+from tracemill.launch.agent.folder import State
 
 log = logging.getLogger(__name__)
 
@@ -13,9 +14,15 @@ _REPORT_SECONDS = 15
 
 
 class Waiting:
-    def __init__(self, stop: threading.Event, tell: Callable[[str], None]) -> None:
-        """`tell` is given the news as it is logged, and an empty text once the wait is over."""
+    def __init__(
+        self, stop: threading.Event, tell: Callable[[str], None], note: Callable[[State | None], None] = lambda _: None
+    ) -> None:
+        """`tell` is given the news as it is logged, and an empty text once the wait is over.
+
+        `note` is given the state of a server that runs or has failed, and None while its job is in Slurm's queue.
+        """
         self.stop = stop
+        self.note = note
         self._tell = tell
         self._topic = ""
         self._topic_began = time.monotonic()

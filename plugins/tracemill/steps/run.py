@@ -27,6 +27,7 @@ from tracemill.dataset.runs.results import Mendable, Staged
 from tracemill.dataset.runs.settings import Settings, read_settings, require_runnable
 from tracemill.dataset.state import DatasetState
 from tracemill.errors import FatalError, Stopped
+from tracemill.launch.agent.folder import State
 from tracemill.launch.host_refs import host_refs_of, release_servers
 from tracemill.launch.remote_model import fetch_copies
 from tracemill.launch.servers import Servers
@@ -50,6 +51,7 @@ class Observer:
     """Someone in this process who measures the run's chunks, and may have them pause."""
 
     note: Callable[[int, Sequence[Reading], Sequence[Arrival], float], None]  # a chunk's index, news and the time
+    note_server: Callable[[str, State | None], None]  # see `Servers`
     piece_seconds: float  # the most between a reply's pieces
     pause: threading.Event = field(default_factory=threading.Event)
 
@@ -146,7 +148,9 @@ class Run:
             fetch_copies(self.settings.model, self.storage)
         tell = partial(tell_of_wait, self.folder)
         job = self.id if self.settings.tune_seconds else None
-        return Servers(self.recipe, self.settings.model, self.connections, self.hub_token, owner, tell, job=job)
+        note = self.observer.note_server if self.observer else None
+        model = self.settings.model
+        return Servers(self.recipe, model, self.connections, self.hub_token, owner, tell, job=job, note=note)
 
     def release_servers(self, keep_jobs: bool = False) -> None:
         release_servers(self.recipe.uri, host_refs_of(self.recipe.server.launch), self.connections, keep_jobs)

@@ -23,6 +23,7 @@ from tracemill.web.rows.shown import ShownRow
 _MOST_BARS = 60
 _SAMPLED_CHUNKS = 3
 _RECENT_TICKS = 6
+_MOST_IN_FLIGHT = 0.25  # of a run's tokens, for its finished conversations to tell how long one is
 
 
 @dataclass(frozen=True)
@@ -221,11 +222,25 @@ def _add_progress(status: RunStatus, plan: Plan, chunks: list[ChunkProgress]) ->
 
 
 def _add_cost(status: RunStatus, chunks: list[ChunkProgress]) -> None:
+    status.cost = cost_of(
+        usage_of(chunks),
+        usage_of(chunk for chunk in chunks if chunk.live),
+        status.recipe,
+        flags=(status.sessions[-1].server.flags or {}) if status.sessions else {},
+        tokens_left=_tokens_left(status, chunks),
+        idle_hours=status.tuning.idle_hours if status.tuning else 0,
+    )
+
+
+def _tokens_left(status: RunStatus, chunks: list[ChunkProgress]) -> float | None:
+    """Short conversations end first. So their mean is too low, and with all the tokens in flight it is too high."""
     done = sum(chunk.done for chunk in status.chunks)
-    left = status.overall.total - status.overall.done
-    tokens_left = left * status.tokens / done if done else None
-    recent = usage_of(chunk for chunk in chunks if chunk.live)
-    status.cost = cost_of(usage_of(chunks), recent, status.recipe, tokens_left)
+    finished = sum(chunk.finished_tokens for chunk in chunks)
+    in_flight = max(0, status.tokens - finished)
+    if not done or in_flight > _MOST_IN_FLIGHT * status.tokens:
+        return None
+    mean = (finished + in_flight / 2) / done
+    return max(0, (status.overall.total - status.overall.done) * mean - in_flight / 2)
 
 
 def _state(chunk: ChunkProgress | None) -> str:

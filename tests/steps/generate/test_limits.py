@@ -1,15 +1,18 @@
 """What a run says of its cost, and of what holds it back."""
 
+import asyncio
 import json
 import re
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from tests.support.pages import printed, text_in
 from tests.support.project import ROOT, cli, questions
+from tracemill.client.backends.disaggregated import Disaggregated
 from tracemill.client.pool.limits import LimitWatch, Reading
 from tracemill.client.reply.growing import Arrival
-from tracemill.dataset.runs.progress import all_progress, usage_of
+from tracemill.dataset.runs.progress import ChunkProgress, all_progress, usage_of
 from tracemill.dataset.runs.usage import Limit, Span, Usage
 from tracemill.launch.agent.health import Load, sglang_load
 from tracemill.steps.generate import generate
@@ -48,6 +51,27 @@ def test_a_run_names_its_limit_and_the_setting_that_lifts_it(project_for, batchi
     assert re.search(said, cost_after_a_run(project).limit)
 
 
+@pytest.mark.parametrize(
+    ("flags", "remedy"),
+    [
+        ({}, "higher mamba_full_memory_ratio."),
+        ({"max_mamba_cache_size": 20, "max_running_requests": 4}, "max_mamba_cache_size and max_running_requests."),
+    ],
+)
+def test_a_mamba_cache_is_named_where_it_caps_the_requests(project_for, flags, remedy):
+    told = {"mamba_full_memory_ratio": 0.9, "internal_states": [{"max_mamba_cache_size": 20}], **flags}
+    project, _ = project_for("qwen3", batching={"slots": 4, "step": 0.002}, flags=told)
+    project.prompts(questions(16, "[long]")).set(sampling={"max_new_tokens": 1000})
+    assert cost_after_a_run(project).limit.endswith(remedy)
+
+
+def test_a_server_with_room_for_all_the_prompts_is_not_held_back_by_the_client(project_for, monkeypatch):
+    monkeypatch.setattr("tracemill.client.pool.window._MOST_SLOTS_AT_FIRST", 16)
+    project, _ = project_for("qwen3", batching={"slots": 4096, "step": 0.003})
+    project.prompts(questions(20, "[long]")).set(sampling={"max_new_tokens": 1000})
+    assert "too few prompts" in cost_after_a_run(project).limit
+
+
 def test_behind_a_router_no_limit_is_made_up(project_for):
     project, _ = project_for("qwen3", flavor="router", delay=0.1)
     cost = cost_after_a_run(project.prompts(questions(40)).set(generate={"concurrency": 4}))
@@ -73,6 +97,17 @@ def test_the_hours_left_are_those_of_the_prompts_left(project_for):
     assert status.cost.hours_left * status.cost.tokens_per_hour == pytest.approx(3 * status.tokens)
 
 
+@pytest.mark.parametrize(("done", "in_flight", "tokens_left"), [(1, 19_000, None), (20, 2000, 20_000), (20, 0, 20_000)])
+def test_replies_in_flight_do_not_swell_the_hours_left(project, done, in_flight, tokens_left):
+    run = project.prompts(questions(40)).planned()
+    tokens = 1000 * done + in_flight
+    usage = Usage([Span("gpu1", 1, 0, 3600)], tokens=tokens)
+    progress = ChunkProgress(0, left={"set": 40 - done}, tokens=tokens, finished_tokens=1000 * done, usage=usage)
+    run.folder.write("progress/00000.json", progress)
+    cost = read_run_status(run.folder, run.settings).cost
+    assert cost.hours_left == (tokens_left and pytest.approx(tokens_left / cost.tokens_per_hour))
+
+
 def test_a_trial_gives_gpu_hours_and_each_sources_tokens_as_a_range(project_for):
     project, _ = project_for("qwen3", batching={"slots": 2, "step": 0.005, "gpus": 4})
     said = cli("run", project.prompts(questions(2000)).path, "--trial", 20)
@@ -96,6 +131,12 @@ def test_a_launched_server_costs_from_its_start_but_not_from_before_the_run(laun
     usage = Usage()
     Meter(usage, launched_since).note([Reading("gpu1", Limit.SLOTS, 1, gpus=1, started=100)], [], now=7300)
     assert usage.gpu_hours == hours
+
+
+def test_prefill_and_decode_servers_cost_from_the_earliest_start():
+    starts = {"prefill": 100, "decode": 130}
+    sides = [(role, Mock(load=AsyncMock(return_value=Load(0, started=at)))) for role, at in starts.items()]
+    assert asyncio.run(Disaggregated(Mock(), sides).load()).started == 100
 
 
 def test_tokens_count_for_the_time_in_which_they_were_made():

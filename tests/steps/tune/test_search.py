@@ -4,11 +4,13 @@ import pytest
 import yaml
 
 from tests.support.project import merged
-from tracemill.dataset.runs.tuning import Gain, Setting, Try, Tuning, lines_for, with_setting
+from tracemill.dataset.runs.tuning import Gain, Setting, Try, Tuning
 from tracemill.dataset.runs.usage import Limit
 from tracemill.launch.plan.cookbook import _effect_of
 from tracemill.launch.plan.footprint import Footprint
+from tracemill.launch.plan.parallel import layout
 from tracemill.recipe import Recipe
+from tracemill.steps.tune.lines import lines_for, with_setting
 from tracemill.steps.tune.search import Search
 
 DENSE = Footprint(0, "bfloat16", None, heads=32, kv_heads=8, cache_values=1, attention_bytes=1, cache_parts=8)
@@ -36,6 +38,7 @@ def settings_tried(limit, outcomes=(), *, size=DENSE, servers=1, flags=None, fit
                 len(tries) + 1,
                 step.setting,
                 step.move,
+                step.base,
                 failure=None if factor else "no",
                 flags=flags | step.setting.args,
                 servers=step.setting.replicas or servers,
@@ -62,6 +65,27 @@ def test_a_second_limit_that_has_eaten_a_gain_is_lifted_too():
     cpu = {"device": "cpu", "max_total_tokens": 1024}
     tried = settings_tried(Limit.SLOTS, [(SAME, Limit.POOL)], flags=cpu)
     assert tried == ["max_running_requests 192", "max_running_requests 192, max_total_tokens 4096"]
+
+
+@pytest.mark.parametrize(("second_limit", "lifted"), [(Limit.POOL, "max_total_tokens"), (Limit.CONCURRENCY, "auto")])
+def test_slots_grow_again_once_the_limit_that_had_eaten_their_gain_is_lifted(second_limit, lifted):
+    cpu = {"device": "cpu", "max_total_tokens": 1024}
+    tried = settings_tried(Limit.SLOTS, [(SAME, second_limit), (BETTER, Limit.SLOTS)], flags=cpu)
+    assert len(tried) == 3 and "max_running_requests 768" in tried[2] and lifted in tried[2]
+
+
+@pytest.mark.parametrize(
+    ("flags", "setting"),
+    [
+        ({}, "max_running_requests 192, mamba_full_memory_ratio 3.6"),
+        ({"max_running_requests": 64}, "max_running_requests 256, mamba_full_memory_ratio 3.6"),
+        ({"max_running_requests": 48}, "max_running_requests 192"),
+        ({"max_mamba_cache_size": 240}, "max_running_requests 192, max_mamba_cache_size 960"),
+        ({"max_mamba_cache_size": 1000, "max_running_requests": 48}, "max_running_requests 192"),
+    ],
+)
+def test_a_mamba_cache_that_caps_the_slots_grows_with_them(flags, setting):
+    assert settings_tried(Limit.SLOTS, flags={"mamba_full_memory_ratio": 0.9} | flags)[0] == setting
 
 
 def test_a_cpus_pool_does_not_outgrow_its_host():
@@ -109,6 +133,19 @@ def test_the_drafter_and_the_recipes_concurrency_are_taken_away():
 )
 def test_a_split_that_would_show_or_cannot_change_is_left_alone(how):
     assert settings_tried(Limit.CLIENT, **how) == []
+
+
+def test_a_size_replaces_the_recipes_in_any_spelling():
+    stored = recipe_with(args={"tp": 8, "ep": 8, "attention_data_parallel_size": 8}).stored()
+    changed = with_setting(stored, Setting({"tp_size": 4, "ep_size": 4, "attn_dp_size": 4}))
+    split = layout(changed["server"]["launch"]["args"])
+    assert (split.tp, split.expert_groups, split.attention_groups) == (4, 4, 4)
+
+
+def test_the_drafters_flags_go_with_it():
+    stored = recipe_with(drafter="/drafter", args={"speculative_num_steps": 5, "dtype": "bfloat16"}).stored()
+    lines = yaml.safe_load(lines_for(stored, Setting(without_drafter=True)))
+    assert lines == {"server": {"launch": {"args": {"dtype": "bfloat16"}, "drafter": None}}}
 
 
 def test_the_lines_to_paste_give_the_setting_and_keep_the_other_flags():

@@ -1,8 +1,13 @@
 """Tuning, with launched scripted servers whose speed follows their flags."""
 
 import json
+import os
+import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -11,11 +16,14 @@ from tests.support.drafters import scripted_drafter
 from tests.support.pages import printed, text_in
 from tests.support.project import Project, cli, not_in_ci, questions, wait_for
 from tests.support.scripted import load_tokenizer
+from tracemill.client.pool.endpoint import Endpoint
 from tracemill.dataset.runs.closing import close_run
+from tracemill.dataset.runs.progress import all_progress, usage_of
 from tracemill.dataset.runs.tuning import TUNING, Setting, Tuning
 from tracemill.dataset.runs.usage import Limit
 from tracemill.errors import Stopped, TracemillError, UsageError
 from tracemill.launch.agent.folder import ServerFolder
+from tracemill.launch.preparation import Preparation
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.form import apply_form
 from tracemill.steps.pipeline import conclude, generate_all
@@ -24,7 +32,10 @@ from tracemill.steps.prepare import prepare
 from tracemill.steps.run import Run, current_run
 from tracemill.steps.stage import stage
 from tracemill.steps.tune import tune, tune_recipe
+from tracemill.steps.tune.room import need_beyond
+from tracemill.steps.tune.starts import Starts
 from tracemill.web.run_page import render_report
+from tracemill.web.run_status import read_run_status
 
 HOUR = 3600
 NO_MORE = {"max_running_requests=32": {"die": "CUDA out of memory"}, "max_running_requests=16": {"dies_with": 9}}
@@ -73,10 +84,10 @@ def test_it_lifts_the_limit_passes_over_what_fails_and_wastes_no_reply(launched)
     project.set(generate={"chunk_size": 20})
     tuning = tune_recipe(project.recipe, HOUR)
 
-    assert slots_of(project) == [2, 8, 32, 16]
+    assert slots_of(project) in ([2, 8, 32, 16], [2, 8, 32, 16, 16])  # the supervisor begins a restart after a crash
     own, better, too_large, crashed = tuning.tries
     assert own.limit is Limit.SLOTS and better.gain.is_real and tuning.ranked == [better, own]
-    assert "out of memory" in too_large.failure and "went down in mid-work" in crashed.failure
+    assert "out of memory" in too_large.failure and "crashed or hung in mid-work" in crashed.failure
     assert not any(folder.state().running for folder in ServerFolder.launched())
     assert not project.storage.list("versions")
     run = current_run(project.storage, None)
@@ -139,6 +150,89 @@ def test_a_setting_that_would_change_the_output_gets_no_prompt(launched, behavio
     tuning = tune_recipe(project.recipe, HOUR)
     assert [why in each.failure for each in tuning.tries[1:]] == [True, True]
     assert tuning.lines == ""
+    run = current_run(project.storage, None)
+    idle_hours = sum(each.idle_seconds for each in tuning.tries[1:]) / HOUR
+    spent = read_run_status(run.folder, run.settings).cost.hours_spent
+    assert idle_hours > 0 and spent == pytest.approx(usage_of(all_progress(run.folder)).gpu_hours + idle_hours)
+
+
+@pytest.fixture
+def two_tries(monkeypatch):
+    monkeypatch.setattr("tracemill.steps.tune.search._factor", lambda move, tries: 4 if len(tries) < 2 else None)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Tuning's, which a test can put forward."""
+    clock = SimpleNamespace(ahead=0, monotonic=lambda: time.monotonic() + clock.ahead)
+    for module in ("tune", "tune.stint", "tune.starts"):
+        monkeypatch.setattr(f"tracemill.steps.{module}.time", clock)
+    return clock
+
+
+def test_neither_a_slow_download_nor_a_smaller_pool_that_holds_the_replies_costs_a_try(
+    launched, monkeypatch, clock, two_tries
+):
+    fetch = Preparation.fetch
+
+    def slowly(*arguments, **options):
+        clock.ahead = 10 * HOUR
+        return fetch(*arguments, **options)
+
+    monkeypatch.setattr(Preparation, "fetch", slowly)
+    project = launched({"with_flag": {"max_running_requests=8": {"context": 3000}}})
+    tuning = tune_recipe(project.set(sampling={"max_new_tokens": 2900}).recipe, HOUR)
+    assert [(each.failure, each.room) for each in tuning.tries] == [(None, 4096), (None, 3000)]
+    assert tuning.seconds < HOUR and tuning.tries[0].start_seconds < HOUR
+
+
+def test_slurms_queue_is_neither_tunings_time_nor_a_servers(clock):
+    starts, loading = Starts(is_first_try=False), SimpleNamespace(phase="starting")
+    for state, hours in ((None, 5), (loading, 1), (None, 7), (loading, 2)):
+        starts.note("0-0", state)
+        clock.ahead += hours * HOUR
+    assert (round(starts.waited / HOUR), round(starts.ran / HOUR)) == (12, 3)
+
+
+@pytest.mark.parametrize(
+    ("row", "sampling", "fits"),
+    [
+        ("Hello", {}, True),
+        ("Hello there. " * 200, {}, True),  # by its tokens, though not by its bytes
+        ("Hello there. " * 1000, {}, False),
+        ("Hello there. " * 1000, {"max_total_tokens": 19_000}, True),
+        ({"messages": [{"role": role, "content": "Hm"} for role in ("user", "assistant", "user")]}, {}, False),
+    ],
+    ids=["short", "wordy", "long", "long but bounded", "two turns"],
+)
+def test_the_room_that_a_run_needs_follows_from_its_prompts_turns_and_caps(project, row, sampling, fits):
+    run = project.prompts([row]).set(sampling={"max_new_tokens": 16384, **sampling}).planned()
+    assert (need_beyond(run, 20_000) is None) is fits
+
+
+def drop_the_link(endpoint):
+    endpoint.fail("the connection was reset")
+
+
+def end_the_job(endpoint):
+    (state,) = [folder.state() for folder in ServerFolder.launched() if folder.state().running]
+    os.kill(state.supervisor.pid, signal.SIGTERM)
+
+
+@pytest.mark.parametrize(("outage", "starts"), [(drop_the_link, 1), not_in_ci(end_the_job, 2)])
+def test_a_try_is_measured_anew_after_an_outage_that_was_no_crash(launched, monkeypatch, outage, starts):
+    reading, readings = Endpoint.reading, count()
+
+    def read(endpoint, *arguments, **options):
+        if next(readings) == 5:
+            outage(endpoint)
+        return reading(endpoint, *arguments, **options)
+
+    monkeypatch.setattr(Endpoint, "reading", read)
+    monkeypatch.setattr("tracemill.steps.tune.search._factor", lambda *_: None)
+    project = launched()
+    (own,) = tune_recipe(project.recipe, HOUR).tries
+    assert own.failure is None and all(each.rate for each in own.slices) and len(project.starts()) == starts
 
 
 @pytest.mark.lengthy

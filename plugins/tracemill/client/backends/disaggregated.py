@@ -34,6 +34,7 @@ class Disaggregated(Sglang):
         return Load(
             requests=sum(load.requests for load in decoding),
             slots=sum(load.slots for load in decoding),
+            started=min((load.started for load in loads.values() if load and load.started), default=None),
             counters=[load.counters for load in loads.values() if load],
             waiting=sum(load.waiting for load in decoding),
             cache_use=min(load.cache_use for load in decoding),

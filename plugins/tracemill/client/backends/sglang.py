@@ -98,6 +98,9 @@ class Sglang(Backend):
             raise FatalError(f"{self.url} answers, but not as SGLang or vLLM would. Check server.urls.")
         info = await self.http.optional("/server_info") or await self.http.optional("/get_server_info")
         flags = {name: info[name] for name in _KEPT_FLAGS if name in info}
+        # Only the scheduler of a model with Mamba layers works out a size for their cache.
+        if any(state.get("max_mamba_cache_size") for state in info.get("internal_states") or ()):
+            flags |= {name: info.get(name) for name in ("max_mamba_cache_size", "mamba_full_memory_ratio")}
         side = model.get("disaggregation_mode") or info.get("disaggregation_mode")
         return ServerInfo(
             backend="sglang",

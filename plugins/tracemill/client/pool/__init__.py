@@ -69,8 +69,10 @@ class Pool:
     def readings(self, *, has_more: bool) -> list[Reading]:
         """`has_more`: whether the run has prompts that are not begun yet."""
         lacks_prompts = not has_more and any(endpoint.window.is_short_of(endpoint.held) for endpoint in self.up)
-        up = self.roster.up.items()
-        return [endpoint.reading(self._servers.name(server), lacks_prompts=lacks_prompts) for server, endpoint in up]
+        return [
+            endpoint.reading(self._servers.name(server), has_more=has_more, lacks_prompts=lacks_prompts)
+            for server, endpoint in self.roster.up.items()
+        ]
 
     def shorten_pieces(self, seconds: float) -> None:
         """Of the requests from now on, at the servers that are up."""

@@ -101,10 +101,12 @@ class Endpoint:
         now = time.monotonic()
         return max((now - request.began for request in self._requests.values()), default=0)
 
-    def reading(self, server: str, *, lacks_prompts: bool) -> Reading:
+    def reading(self, server: str, *, has_more: bool, lacks_prompts: bool) -> Reading:
         limit = Limit.PROMPTS if lacks_prompts else self._limits.limit()
-        if limit is None:
-            limit = Limit.CONCURRENCY if self.window.holds_back(self.held) else Limit.CLIENT
+        if limit is None and self.window.holds_back(self.held):
+            limit = Limit.CONCURRENCY
+        elif limit is None:
+            limit = Limit.CLIENT if has_more else Limit.PROMPTS
         share = (self.in_flight + self.promised) / self.held if self.held else 1
         load = self._limits.load or Load(requests=0)
         return Reading(

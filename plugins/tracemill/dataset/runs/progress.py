@@ -34,12 +34,14 @@ class ChunkProgress(msgspec.Struct):
     # In this attempt:
     slots: int = 0  # how many requests its servers should hold
     demand: int = 0  # how many requests it could have in flight
+    unbegun: int = 0  # conversations
     tokens_per_second: float = 0
     conversations_per_second: float = 0
     servers: list[ServerState] = []
     # In all attempts:
     began: float = 0
     tokens: int = 0
+    finished_tokens: int = 0  # of the conversations that are done
     request_seconds: float = 0
     kept_tokens: int = 0  # of the finished replies that pass the checks
     wasted_tokens: int = 0  # of the others, and those lost on the way to any

@@ -1,10 +1,8 @@
 """The launch settings that a run has tried, and what each gave."""
 
-from copy import deepcopy
 from typing import Any
 
 import msgspec
-import yaml
 
 from tracemill.dataset.runs.usage import Limit
 
@@ -61,8 +59,10 @@ class Try(msgspec.Struct, frozen=True):
     number: int
     setting: Setting
     move: str = ""  # the kind of change that led to it
+    base: int = 0  # the number of the try that the change was made to
     failure: str | None = None  # why it has no figures
-    start_seconds: float = 0
+    start_seconds: float = 0  # without Slurm's queue and downloads
+    idle_seconds: float = 0  # for which its servers ran, if they never got a prompt
     # What its servers have told:
     flags: dict[str, Any] = {}
     servers: int = 0
@@ -93,6 +93,11 @@ class Tuning(msgspec.Struct, frozen=True):
         return sorted((each for each in self.tries if not each.failure), key=lambda each: -each.rate)
 
     @property
+    def idle_hours(self) -> float:
+        """The GPU-hours that no chunk has counted. Every try takes as many GPUs as the first."""
+        return sum(each.idle_seconds * self.tries[0].gpus for each in self.tries) / 3600
+
+    @property
     def header(self) -> list[str]:
         return ["try", "setting", f"tokens per {self.unit}", "gain", "measured", "at context", "limit"]
 
@@ -119,34 +124,3 @@ class Tuning(msgspec.Struct, frozen=True):
         if len(self.ranked) > 1 and not self.lines:
             notes.append("No setting has beaten the recipe's own by more than the noise.")
         return notes
-
-
-def with_setting(stored: dict[str, Any], setting: Setting) -> dict[str, Any]:
-    """A stored recipe, with a setting over it."""
-    content = deepcopy(stored)
-    launch = content["server"]["launch"]
-    for name, value in setting.args.items():
-        side = launch["prefill" if name == "chunked_prefill_size" else "decode"]
-        args = (side or launch)["args"]
-        if name == "tp_size":
-            args.pop("tp", None)
-            args.pop("tensor_parallel_size", None)
-        args[name] = value
-    if setting.replicas:
-        launch["replicas"] = setting.replicas
-    if setting.without_drafter:
-        launch["drafter"] = None
-    if setting.any_concurrency:
-        content["generate"]["concurrency"] = None
-    return content
-
-
-def lines_for(stored: dict[str, Any], setting: Setting) -> str:
-    """The keys that a setting changes, each with its whole value, so that pasting them drops none of the flags."""
-    before = stored["server"]["launch"]
-    after = with_setting(stored, setting)["server"]["launch"]
-    launch = {key: value for key, value in after.items() if value != before.get(key)}
-    lines: dict[str, Any] = {"server": {"launch": launch}} if launch else {}
-    if setting.any_concurrency:
-        lines["generate"] = {"concurrency": "auto"}
-    return yaml.safe_dump(lines, sort_keys=False) if lines else ""

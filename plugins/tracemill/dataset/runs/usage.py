@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 import msgspec
 
@@ -129,8 +130,13 @@ class Cost:
         return f"{rate}; {roughly(self.hours_spent)} {self.unit}s spent{left}."
 
 
-def cost_of(whole: Usage, recent: Usage, recipe: Recipe, tokens_left: float | None) -> Cost | None:
-    """The rate and the limit are those of `recent`, since both change as contexts grow. None before any token."""
+def cost_of(
+    whole: Usage, recent: Usage, recipe: Recipe, *, flags: dict[str, Any], tokens_left: float | None, idle_hours: float
+) -> Cost | None:
+    """The rate and the limit are those of `recent`, since both change as contexts grow. None before any token.
+
+    `flags` are the latest server's, and `idle_hours` those of servers that no chunk has used.
+    """
     if not (whole.tokens and whole.gpu_hours):
         return None
     if not recent.was_busy:
@@ -139,13 +145,20 @@ def cost_of(whole: Usage, recent: Usage, recipe: Recipe, tokens_left: float | No
     return Cost(
         unit=whole.unit,
         tokens_per_hour=rate,
-        hours_spent=whole.gpu_hours,
+        hours_spent=whole.gpu_hours + idle_hours,
         hours_left=tokens_left / rate if tokens_left else None,
-        limit=_limit_in_words(recent, recipe),
+        limit=_limit_in_words(recent, recipe, flags),
     )
 
 
-def _limit_in_words(usage: Usage, recipe: Recipe) -> str:
+def mamba_flag(flags: dict[str, Any]) -> str | None:
+    """The flag that sizes a server's Mamba cache, if it has one. SGLang runs no more requests than that cache holds."""
+    if flags.get("max_mamba_cache_size"):
+        return "max_mamba_cache_size"
+    return "mamba_full_memory_ratio" if "mamba_full_memory_ratio" in flags else None
+
+
+def _limit_in_words(usage: Usage, recipe: Recipe, flags: dict[str, Any]) -> str:
     limit = usage.limit
     if limit is Limit.PROMPTS:
         return "There were too few prompts to fill the servers, so a larger run gets more from each hour."
@@ -154,16 +167,18 @@ def _limit_in_words(usage: Usage, recipe: Recipe) -> str:
     sentence = f"The limit is {limit.in_words}, {usage.seconds[limit] / usage.busy_seconds:.0%} of the time"
     if limit is Limit.POOL:
         sentence += f", with {usage.retractions:,} retraction{'' if usage.retractions == 1 else 's'}"
-    return f"{sentence}. {_remedy(limit, recipe, has_gpus=any(span.gpus for span in usage.spans))}"
+    return f"{sentence}. {_remedy(limit, recipe, flags, has_gpus=any(span.gpus for span in usage.spans))}"
 
 
-def _remedy(limit: Limit, recipe: Recipe, *, has_gpus: bool) -> str:
+def _remedy(limit: Limit, recipe: Recipe, flags: dict[str, Any], *, has_gpus: bool) -> str:
     launch = recipe.server.launch
     if limit is Limit.CONCURRENCY:
         return "Raise generate.concurrency, or take it out."
     if limit is Limit.CLIENT:
         return "Raise generate.parallel_chunks or generate.chunk_size, or give the worker more processor time."
-    if limit is Limit.SLOTS:
+    if limit is Limit.SLOTS and (mamba := mamba_flag(flags)):
+        flag = f"{mamba} and max_running_requests" if flags.get("max_running_requests") else mamba
+    elif limit is Limit.SLOTS:
         flag = "max_running_requests"
     elif limit is Limit.PREFILL:
         flag = "chunked_prefill_size"

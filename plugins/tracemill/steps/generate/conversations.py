@@ -20,7 +20,7 @@ from tracemill.dataset.runs.progress import SHARE_SECONDS
 from tracemill.errors import FatalError, Stopped
 from tracemill.steps.generate.breaker import Breaker
 from tracemill.steps.generate.chunk import Attempt, Backlog
-from tracemill.steps.generate.line import EarlierChunks, has_begun
+from tracemill.steps.generate.line import EarlierChunks, has_begun_all
 from tracemill.steps.generate.meter import Meter
 from tracemill.steps.generate.records import Unjudged
 from tracemill.steps.generate.replay import replay, require_no_mismatch
@@ -58,7 +58,7 @@ class Conversations:
         self._active = 0  # conversations that need a slot
         self._awaiting_judgement = 0  # conversations that meanwhile leave their slots to others
         self._unbegun = len(backlog.conversations)
-        self._last_chunk_has_begun = attempt.index == attempt.last_index
+        self._no_later_prompts = attempt.index == attempt.last_index
 
     async def run(self) -> None:
         try:
@@ -111,17 +111,19 @@ class Conversations:
 
     async def _converse(self, prompt: Prompt, sample: int) -> None:
         next_request = partial(self._backlog.records.next_request, prompt, sample)
+        tokens = 0
         while (request := await self._once_judged(next_request)) and not self._is_closed():
             if twin := self._keys_in_flight.get(request.key):  # another conversation begins the same way
                 await twin.wait()
             else:
-                await self._take_turn(Asked(prompt, sample, request.turn), request)
+                tokens += await self._take_turn(Asked(prompt, sample, request.turn), request)
         if request is None:
-            self._reporter.conversation_done(prompt.source)
+            self._reporter.conversation_done(prompt.source, tokens)
         self._active -= 1
         self._pool.changed()
 
-    async def _take_turn(self, asked: Asked, request: Request) -> None:
+    async def _take_turn(self, asked: Asked, request: Request) -> int:
+        """Returns the reply's tokens."""
         records = self._backlog.records
         self._keys_in_flight[request.key] = asyncio.Event()
         ticket = None if request.again else self._breaker.ticket()
@@ -136,6 +138,7 @@ class Conversations:
         reasons = self._attempt.rules[asked.prompt.source].reasons(trace.generation.faults)
         self._reporter.reply(asked.prompt, trace, reasons, seconds)
         self._breaker.observe(ticket, trace, asked.prompt.mode)
+        return trace.generation.output_tokens + trace.generation.lost_tokens
 
     async def _once_judged(self, look: Callable[[], T]) -> T:
         """What `look` returns once the records that it looks up have their judgements."""
@@ -167,7 +170,7 @@ class Conversations:
     def _measure(self) -> None:
         if not self._reporter.has_begun:
             return
-        has_more = self._unbegun > 0 or self._awaiting_judgement > 0 or not self._last_chunk_has_begun
+        has_more = self._unbegun > 0 or self._awaiting_judgement > 0 or not self._no_later_prompts
         readings = self._pool.readings(has_more=has_more and not (self._is_closed() or self._run.is_paused))
         arrivals, self._store.arrivals = self._store.arrivals, []
         self._meter.note(readings, arrivals, time.time())
@@ -206,15 +209,16 @@ class Conversations:
             await asyncio.sleep(SHARE_SECONDS if self._reporter.has_begun else _LINE_SECONDS)
             with suppress(StorageError):
                 await asyncio.to_thread(self._earlier.poll)
-                if not (self._unbegun or self._last_chunk_has_begun):
+                if not (self._unbegun or self._no_later_prompts):
                     last = self._attempt.last_index
-                    self._last_chunk_has_begun = await asyncio.to_thread(has_begun, self._run.folder, last)
+                    self._no_later_prompts = await asyncio.to_thread(has_begun_all, self._run.folder, last)
 
     async def _exchange_news(self) -> None:
         progress = self._reporter.progress
         while True:
             progress.servers = self._pool.roster.states()
             progress.demand = self._reporter.left - self._awaiting_judgement
+            progress.unbegun = self._unbegun
             progress.slots = self._pool.size or progress.slots
             with suppress(StorageError):
                 await asyncio.to_thread(self._read_and_write_news)

@@ -10,10 +10,10 @@ from tracemill.recipe.schema import MOST_PARALLEL_CHUNKS
 _TRUSTED_SECONDS = 5 * SHARE_SECONDS  # so that no slot waits long for a chunk that was killed
 
 
-def has_begun(run: RunFolder, index: int) -> bool:
-    """Whether the chunk is at work now, or has none left."""
+def has_begun_all(run: RunFolder, index: int) -> bool:
+    """Whether the chunk has begun all its conversations."""
     progress = chunk_progress(run, index)
-    return progress is not None and ((progress.live and progress.began > 0) or _is_finished(progress))
+    return progress is not None and ((progress.live and not progress.unbegun) or _is_finished(progress))
 
 
 def _is_finished(progress: ChunkProgress) -> bool:

@@ -84,8 +84,9 @@ class Reporter:
         if self._quota.take(prompt.source, reasons):
             self._samples.append(sample_of(self._chat(), trace, source_id=prompt.source_id, reasons=reasons))
 
-    def conversation_done(self, source: str) -> None:
+    def conversation_done(self, source: str, tokens: int) -> None:
         self.progress.left[source] -= 1
+        self.progress.finished_tokens += tokens
         self._conversations += 1
 
     def save(self, state: Literal["running", "done", "failed"], error: str | None = None) -> None:

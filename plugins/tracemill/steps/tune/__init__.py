@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from tracemill.dataset.runs.tuning import TUNING, Try, Tuning, lines_for, with_setting
+from tracemill.dataset.runs.tuning import TUNING, Try, Tuning
 from tracemill.dataset.runs.usage import unit_of
 from tracemill.errors import TracemillError
 from tracemill.launch.plan.sizing import size_for
@@ -23,6 +23,7 @@ from tracemill.steps.prepare import new_run_id, prepare
 from tracemill.steps.run import Run, perform
 from tracemill.steps.stage import stage
 from tracemill.steps.tune.comparison import SLICES, gain_of
+from tracemill.steps.tune.lines import lines_for, with_setting
 from tracemill.steps.tune.search import Search
 from tracemill.steps.tune.stint import TOO_FEW_PROMPTS, Stint
 from tracemill.storage.hold import in_this_process
@@ -72,7 +73,7 @@ def _try_settings(run: Run, tuning: Tuning) -> Tuning:
             break
         if tuning.tries:
             run.release_servers(keep_jobs=True)
-        blank = Try(len(tuning.tries) + 1, step.setting, step.move)
+        blank = Try(len(tuning.tries) + 1, step.setting, step.move, step.base)
         log.info("Try %s: %s", blank.number, blank.setting)
         run.folder.write(TUNING, replace(tuning, trying=blank.setting))
         first = tuning.tries[0] if tuning.tries else None
@@ -83,6 +84,7 @@ def _try_settings(run: Run, tuning: Tuning) -> Tuning:
             with suppress(TracemillError):  # the first error is the one to tell
                 run.folder.write(TUNING, tuning)
             raise
+        began += stint.starts.waited
         tuning = replace(tuning, tries=[*tuning.tries, running], seconds=time.monotonic() - began, trying=None)
         if tuning.ranked:
             tuning = replace(tuning, lines=lines_for(run.settings.recipe, tuning.ranked[0].setting))
@@ -106,7 +108,7 @@ def _why_to_end(run: Run, tuning: Tuning, seconds_for_a_start: float) -> str | N
         return "too few prompts are left"
     if not tuning.ranked:
         return "the recipe's own setting could not be measured"
-    # The quickest, since the first start may have downloaded the weights or waited in a queue.
+    # The quickest, since the first start may have read the weights from a cold disk, or compiled kernels.
     if seconds_for_a_start < min(each.start_seconds for each in tuning.ranked):
         return "the time left is too short for another try"
     return None

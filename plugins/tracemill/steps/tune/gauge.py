@@ -36,17 +36,21 @@ class Gauge:
         self._bins: dict[int, _Bin] = defaultdict(_Bin)
         self._waits: deque[float] = deque([0], maxlen=200)  # between a reply's pieces
         self._up: dict[int, set[str]] = {}  # by chunk
+        self._away: set[str] = set()
+        self._was_whole_or_down = 0.0  # the last time that all servers were up, or none
         self._has_ended = False
         self.servers: dict[str, Reading] = {}
-        self.has_lost_a_server = False
+        self.seconds_without_a_server = 0.0  # for which the others have gone on
         self.retractions = 0
 
     def note(self, chunk: int, readings: Sequence[Reading], arrivals: Sequence[Arrival], now: float) -> None:
         with self._lock:
             up = {reading.server for reading in readings}
-            if self._up.get(chunk, up) - up:
-                self.has_lost_a_server = True
+            if not self._has_ended:
+                self._note_absences(up, lost=self._up.get(chunk, up) - up, now=now)
             self._up[chunk] = up
+            if self._away:
+                return
             self.servers |= {reading.server: reading for reading in readings}
             began = self._began = self._began or now
             current = self._bins[int((now - began) // self._seconds)]
@@ -57,6 +61,16 @@ class Gauge:
                 self._spread(arrival, began)
             if not self._has_ended:  # most tokens of the last seconds are still on their way
                 self._until = max(self._until, now - statistics.median(self._waits))
+
+    def _note_absences(self, up: set[str], lost: set[str], now: float) -> None:
+        """After an outage the servers read their replies again, so the measurement begins anew."""
+        self._away = (self._away | lost) - up
+        if lost:
+            self._began, self._until = None, 0.0
+            self._bins.clear()
+        if not (self._away and up):
+            self._was_whole_or_down = now
+        self.seconds_without_a_server = now - self._was_whole_or_down
 
     def _spread(self, arrival: Arrival, began: float) -> None:
         self.retractions += arrival.retractions

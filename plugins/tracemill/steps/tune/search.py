@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from tracemill.client.pool.window import MOST_SLOTS
 from tracemill.dataset.runs.tuning import Setting, Try, Tuning
-from tracemill.dataset.runs.usage import Limit
+from tracemill.dataset.runs.usage import Limit, mamba_flag
 from tracemill.launch.plan.footprint import Footprint
 from tracemill.launch.plan.parallel import number, spelled_out
 from tracemill.recipe import Recipe
@@ -21,11 +21,14 @@ _BOLD, _CAREFUL = 4, 2  # the factor of a step. The careful one is for when the 
 _WORTH_ANOTHER_STEP = 1.1  # each further step of one kind gains far less
 _MOST_FRACTION = 0.93  # beyond it, a server that has passed a short try may run out of memory on a rare long prompt
 _MOST_PREFILL = 32768
+_MAMBA_RATIO = 0.9  # SGLang's default
+_MAMBA_STATES = 5  # the most that SGLang keeps for each request
 
 
 class Step(NamedTuple):
     move: str
     setting: Setting
+    base: int = 0  # the number of the try that it changes
 
 
 @dataclass(frozen=True)
@@ -54,13 +57,24 @@ class Search:
             factor = _factor(move.__name__, tuning.tries)
             setting = move(self, base, factor) if factor else None
             if setting and setting not in tried:
-                return Step(move.__name__, setting)
+                return Step(move.__name__, setting, base.number)
         return None
 
     def more_slots(self, base: Try, factor: int) -> Setting | None:
         copies = int(number(base.flags, "dp_size", default=1))
-        slots = int(number(base.flags, "max_running_requests", default=base.slots // copies))
-        return _with(base, max_running_requests=min(MOST_SLOTS, slots * factor)) if 0 < slots < MOST_SLOTS else None
+        asked = int(number(base.flags, "max_running_requests"))
+        slots = asked or base.slots // copies
+        if not 0 < slots < MOST_SLOTS:
+            return None
+        args: dict[str, float] = {"max_running_requests": min(MOST_SLOTS, slots * factor)}
+        flag = mamba_flag(base.flags)
+        if flag == "max_mamba_cache_size":
+            states = int(number(base.flags, flag))
+            if states < _MAMBA_STATES * factor * base.slots // copies:
+                args[flag] = states * factor
+        elif flag and (not asked or base.slots // copies <= asked - _attention_groups(base)):
+            args[flag] = round(number(base.flags, flag, default=_MAMBA_RATIO) * factor, 3)
+        return _with(base, **args)
 
     def any_concurrency(self, base: Try, factor: int) -> Setting | None:
         return replace(base.setting, any_concurrency=True)
@@ -99,8 +113,6 @@ class Search:
         """On or off. It pays where tensor parallelism would put the same KV cache on several GPUs."""
         tp, own = _tp(base), spelled_out(self.launch.args)
         if tp == 1 or not self._may_split(base) or own.get("enable_dp_attention"):
-            return None
-        if "attention_data_parallel_size" in self.launch.args:
             return None
         if _attention_groups(base) > 1:
             return _with(base, attn_dp_size=1)
@@ -170,11 +182,19 @@ def _factor(move: str, tries: Sequence[Try]) -> int | None:
     if any(_UNDONE_BY.get(each.move) == move and each.gain and each.gain.is_real for each in tries):
         return None
     earlier = [each for each in tries if each.move == move]
-    in_vain = [t for t in earlier if not (t.gain and t.gain.is_real and t.gain.factor >= _WORTH_ANOTHER_STEP)]
+    in_vain = [each for each in earlier if not _has_paid(each, tries)]
     if not in_vain:
         return _BOLD
     went_too_far = in_vain[0].gain is None or in_vain[0].gain.is_loss
     return _CAREFUL if went_too_far and move in _IN_STEPS and in_vain == earlier[-1:] else None
+
+
+def _has_paid(step: Try, tries: Sequence[Try]) -> bool:
+    """By itself, or once a later try has lifted the second limit that it ran into."""
+    if step.gain and step.gain.is_real and step.gain.factor >= _WORTH_ANOTHER_STEP:
+        return True
+    met_another_limit = step.limit != tries[step.base - 1].limit
+    return met_another_limit and any(_has_paid(later, tries) for later in tries if later.base == step.number)
 
 
 def _with(base: Try, **args: float) -> Setting:

@@ -6,10 +6,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from tracemill.client.pool.roster import NoServer
 from tracemill.dataset.runs.closing import closed
 from tracemill.dataset.runs.progress import reset_breaker
-from tracemill.dataset.runs.tuning import Try, with_setting
+from tracemill.dataset.runs.tuning import Try
 from tracemill.dataset.sessions import Session
 from tracemill.errors import FatalError, Stopped, TracemillError
 from tracemill.steps.pipeline import generate_all
@@ -17,6 +16,9 @@ from tracemill.steps.run import Observer, Run
 from tracemill.steps.serve import check_servers
 from tracemill.steps.tune.comparison import SLICES, mean_of
 from tracemill.steps.tune.gauge import Gauge, is_level
+from tracemill.steps.tune.lines import with_setting
+from tracemill.steps.tune.room import need_beyond
+from tracemill.steps.tune.starts import Starts
 from tracemill.storage import StorageError
 from tracemill.storage.hold import HoldLost
 
@@ -35,7 +37,8 @@ class Stint:
         self._first = first
         self._deadline = deadline if first else float("inf")
         self.gauge = Gauge(slice_seconds)
-        self._observer = Observer(self.gauge.note, piece_seconds=slice_seconds / _PIECES_IN_A_SLICE)
+        self.starts = Starts(is_first_try=first is None)
+        self._observer = Observer(self.gauge.note, self.starts.note, piece_seconds=slice_seconds / _PIECES_IN_A_SLICE)
         self._variant = run.under(with_setting(run.settings.recipe, blank.setting), self._observer)
         self._sessions: list[Session] = []
         self._start_seconds = 0.0
@@ -51,14 +54,18 @@ class Stint:
                 raise
             return self._failed("tuning ended before its servers were ready.")
         except TracemillError as error:
-            if self._first is None or (self._sessions and not isinstance(error, NoServer)):
+            if self._first is None or (self._sessions and not self.starts.has_crashed):
                 raise
             return self._failed(str(error).partition("\n")[0])
         return self._measured()
 
     @property
     def _is_late(self) -> bool:
-        return time.monotonic() > self._deadline
+        return time.monotonic() - self.starts.waited > self._deadline
+
+    @property
+    def _has_lost_a_server(self) -> bool:
+        return self.gauge.seconds_without_a_server > self._run.recipe.server.outage_timeout
 
     def _work(self) -> None:
         budget, polled = self._run.budget(), 0.0
@@ -83,7 +90,8 @@ class Stint:
     def _pause_if_done(self) -> None:
         """A crash ends the try at once. A second one would be held against the prompts in flight."""
         gauge = self.gauge
-        if self._is_late or gauge.has_lost_a_server or gauge.lacks_prompts or gauge.has_enough():
+        has_failed = self.starts.has_crashed or self._has_lost_a_server
+        if has_failed or self._is_late or gauge.lacks_prompts or gauge.has_enough():
             gauge.end()
             self._observer.pause.set()
 
@@ -92,30 +100,32 @@ class Stint:
         try:
             sessions = check_servers(run, run.stop, all_of_them=True)
         finally:
-            self._start_seconds = time.monotonic() - began
+            self._start_seconds = max(0, time.monotonic() - began - self.starts.waited)
         self._require_room(_room(sessions))
         reset_breaker(run.folder)
         self._sessions = sessions
 
     def _require_room(self, room: int | None) -> None:
         """A smaller KV pool can shorten the longest request that a server takes, and so cut replies."""
-        if not (self._first and self._first.room and room):
+        if not (self._first and self._first.room and room) or room >= self._first.room:
             return
-        caps = [sampling.max_total_tokens or self._first.room for sampling in self._run.recipe.samplings.values()]
-        if room < min(self._first.room, max(caps) + 1):
+        if need := need_beyond(self._run, room):
             raise FatalError(
-                f"it would cut a prompt with its reply at {room:,} tokens, where the recipe's own setting allows "
-                f"{self._first.room:,}. If that is enough, say so with sampling.max_total_tokens, and tune again."
+                f"it would cut a prompt with its reply at {room:,} tokens, and one may come to {need:,}. If the "
+                "shorter is enough, say so with sampling.max_total_tokens, and tune again."
             )
 
     def _failed(self, why: str) -> Try:
-        return replace(self._blank, failure=why, start_seconds=self._start_seconds)
+        idle_seconds = 0 if self._sessions else self.starts.ran
+        return replace(self._blank, failure=why, start_seconds=self._start_seconds, idle_seconds=idle_seconds)
 
     def _measured(self) -> Try:
         gauge, first = self.gauge, self._first
         slices = gauge.slices()
-        if gauge.has_lost_a_server:
-            return self._failed("a server went down in mid-work, as one does when it runs out of memory.")
+        if self.starts.has_crashed:
+            return self._failed("a server crashed or hung in mid-work, as one does when it runs out of memory.")
+        if self._has_lost_a_server:
+            return self._failed("one of its servers was out of reach for longer than server.outage_timeout.")
         if len(slices) < LEAST_SLICES or not mean_of(slices[-SLICES:]).rate:
             was_ended = closed(self._run.folder) or (self._observer.pause.is_set() and not gauge.lacks_prompts)
             return self._failed("it had no steady work for long enough." if was_ended else TOO_FEW_PROMPTS)
