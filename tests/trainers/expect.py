@@ -1,4 +1,4 @@
-"""Runs beside speculators: print as JSON what a server should count with a checkpoint, on an export's greedy replies.
+"""Runs beside speculators: print as JSON, by source, how many drafts each round should accept in greedy replies.
 
 speculators' own model drafts from every place in each reply. A server drafts only where its last round ended, which is
 more often a hard place, so the rounds are played through. The same is done with the layer after each right one.
@@ -6,7 +6,7 @@ more often a hard place, so the rounds are played through. The same is done with
 
 import json
 import sys
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -41,12 +41,12 @@ def rounds(ids, drafts, place):
         place += accepted + 1
 
 
-counts = {"right": Counter(), "next_layers": Counter()}
+counts = {"right": defaultdict(list), "next_layers": defaultdict(list)}
 with torch.no_grad():
     for row in rows:
         ids = torch.tensor(row["input_ids"])
         states = target.model(ids[None], output_hidden_states=True).hidden_states
         for name, shift in (("right", 0), ("next_layers", 1)):
             drafts = drafts_after_each_token(ids, [states[layer + shift] for layer in drafter.target_layer_ids])
-            counts[name].update(rounds(row["input_ids"], drafts, row["loss_mask"].index(1)))
-print(json.dumps({name: [counted[accepted] for accepted in range(STEPS + 1)] for name, counted in counts.items()}))
+            counts[name][row["source"]] += rounds(row["input_ids"], drafts, row["loss_mask"].index(1))
+print(json.dumps(counts))

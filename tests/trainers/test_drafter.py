@@ -1,6 +1,5 @@
 """From prompts to a served drafter: real SGLang, the exported files and speculators' trainer, all on the CPU."""
 
-import itertools
 import json
 import subprocess
 
@@ -25,15 +24,34 @@ def evaluate(recipe, drafter):
     return json.loads(subprocess.check_output([*command, "--seconds", "0", "--json"]))
 
 
-def first_accepted(rounds):
-    return 1 - rounds[0] / sum(rounds)
+def counted(rounds_by_source):
+    """The rounds of each source, and those of all sources whose first draft is accepted."""
+    first = sum(accepted > 0 for rounds in rounds_by_source.values() for accepted in rounds)
+    return {source: len(rounds) for source, rounds in rounds_by_source.items()}, first
+
+
+def counted_by_the_server(evaluation):
+    first = round(evaluation["by_position"][0]["accepted"]["value"] * evaluation["overall"]["steps"])
+    return {source: figures["steps"] for source, figures in evaluation["by_source"].items()}, first
+
+
+def first_accepted(counts):
+    rounds, first = counts
+    return first / sum(rounds.values())
+
+
+def distance(counts, others):
+    (rounds, first), (other_rounds, other_first) = counts, others
+    return sum(abs(rounds[source] - other_rounds[source]) for source in rounds) + abs(first - other_first)
 
 
 def test_sglang_accepts_as_many_drafts_as_the_trainers_own_model_gets_right(trainers, tmp_path):
-    project = Project(tmp_path, SMOL).prompts(
-        [ask.format(thing) for ask, thing in itertools.product(ASKS, THINGS.split(", "))]
-    )
+    project = Project(tmp_path, SMOL)
+    files = {f"{ask.split()[0]}.jsonl": [ask.format(thing) for thing in THINGS.split(", ")] for ask in ASKS}
+    for file, prompts in files.items():
+        project.prompts(prompts, file)
     project.set(
+        sources=[{"path": file} for file in files],
         server={"launch": {"device": "cpu"}},
         sampling={"temperature": 0, "max_new_tokens": 48},
         validate={"max_truncated": 1, "checks": {"truncated": "keep"}},
@@ -52,9 +70,11 @@ def test_sglang_accepts_as_many_drafts_as_the_trainers_own_model_gets_right(trai
     checkpoint = tmp_path / pulled.checkpoint
     expected = trainers.script("expect.py", checkpoint, tmp_path / "traces/validation/rows.jsonl")
     evaluation = evaluate(project.path, checkpoint)
-    served = evaluation["by_position"][0]["accepted"]["value"]
-    right, wrong = first_accepted(expected["right"]), first_accepted(expected["next_layers"])
-    print(f"First drafts accepted: {served:.1%} served, {right:.1%} expected, {wrong:.1%} with the next layers")
-    print(f"Served: {evaluation['overall']}\nExpected rounds, by their accepted drafts: {expected}")
     assert evaluation["overall"]["replies"] == project.manifest.splits["validation"]
-    assert served == pytest.approx(right, abs=0.05)
+    served = counted_by_the_server(evaluation)
+    right, wrong = counted(expected["right"]), counted(expected["next_layers"])
+    for name, counts in (("SGLang", served), ("speculators", right), ("speculators, with the next layers", wrong)):
+        print(f"{name}: {first_accepted(counts):.1%} of first drafts, {distance(counts, served)} counts off. {counts}")
+    assert first_accepted(served) == pytest.approx(first_accepted(right), abs=0.05)
+    # Neighbouring layers are so alike that wrong ids pass that check too. The counts tell them apart.
+    assert 3 * distance(served, right) < distance(served, wrong)
