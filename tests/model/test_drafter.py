@@ -181,6 +181,7 @@ def test_other_kinds_pass_through(tmp_path, architecture, more, algorithm, layer
         (with_ids([1, 5, 11]), {}, "only those of 0 to 11"),
         (with_ids([1, 5]), {}, r"fc.weight has the shape \[8, 24\], and its config.json asks for \[8, 16\]"),
         (SGLANG | {"eagle_aux_hidden_state_layer_ids": [3, 6, 9]}, {}, "Move them into eagle_config"),
+        (SGLANG | {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}, {}, "Llama's or DeepSeek's layer"),
         (SGLANG | {"tie_word_embeddings": True}, {}, "Set tie_word_embeddings to false"),
         (SGLANG | {"intermediate_size": None}, {}, "can't read its config.json.*intermediate_size"),
         (SGLANG, {"layers.0.self_attn.q_norm.weight": np.ones(4)}, "drop its weights layers.0.self_attn.q_norm"),
@@ -204,10 +205,17 @@ def test_what_sglang_would_load_wrongly_is_refused(tmp_path, config, changes, sa
         read_drafter(save(tmp_path, config, weights() | changes), TARGET)
 
 
-def test_layers_that_sglang_cannot_give_for_a_target_are_refused(tmp_path):
+@pytest.mark.parametrize(
+    ("target", "said"),
+    [
+        (TARGET | {"model_type": "deepseek_v3"}, r"can't give it the layers \[1, 6, 9\]"),
+        ({"model_type": "gpt2", "n_layer": 12}, "no EAGLE-3 for a model without num_hidden_layers"),
+    ],
+)
+def test_layers_that_sglang_cannot_give_for_a_target_are_refused(tmp_path, target, said):
     save(tmp_path, SPECULATORS | {"eagle_aux_hidden_state_layer_ids": [1, 6, 9]})
-    with pytest.raises(UsageError, match=r"can't give it the layers \[1, 6, 9\]"):
-        read_drafter(tmp_path, TARGET | {"model_type": "deepseek_v3"})
+    with pytest.raises(UsageError, match=said):
+        read_drafter(tmp_path, target)
 
 
 @pytest.mark.parametrize("keep", [0, 20, -1])

@@ -8,6 +8,7 @@ import numpy as np
 from tracemill.model.drafter_weights import Config, Tensor, Unservable, Weights
 
 _LLAMA = "LlamaForCausalLMEagle3"
+_DEEPSEEK = "Eagle3DeepseekV2ForCausalLM"
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 # The targets whose code in SGLang is DeepSeek's, which reads layer ids in its own way.
 _LIKE_DEEPSEEK = ("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "glm4_moe_lite", "glm_moe_dsa")
@@ -55,6 +56,8 @@ class _Settings(msgspec.Struct):
 
 
 def for_sglang(config: Config, target: Config) -> Served:
+    if "num_hidden_layers" not in target:
+        raise Unservable("SGLang has no EAGLE-3 for a model without num_hidden_layers. Use another kind of drafter.")
     if config.get("norm_before_residual"):
         raise Unservable(
             "It was trained with norm_before_residual, which SGLang lacks. Train it again with "
@@ -68,7 +71,10 @@ def for_sglang(config: Config, target: Config) -> Served:
             f"Its config.json has {_LAYER_IDS} at the top, and SGLang would take other layers than those. Move them "
             "into eagle_config. If they are numbered as for vLLM, take one off each."
         )
-    if config.get("model_type") == "llama":  # other servers have other names for it
+    architecture = config["architectures"][0]
+    if architecture not in (_LLAMA, _DEEPSEEK):  # other servers have other names for Llama's
+        if config.get("model_type") != "llama":
+            raise Unservable(f"It is a {architecture}, and SGLang's EAGLE-3 has Llama's or DeepSeek's layer. {_AGAIN}")
         config = config | {"architectures": [_LLAMA]}
     return Served(config, _window_flags(config))
 
