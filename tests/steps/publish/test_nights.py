@@ -32,7 +32,7 @@ def exported(project, folder):
 
 
 def assert_exports_match(project, folder):
-    names = ("id", "input_ids", "loss_mask")
+    names = ("id", "source", "input_ids", "loss_mask")
     rows = {
         split: [{n: row[n] for n in names} for row in project.rows(f"data/{split}")]
         for split in project.manifest.splits
@@ -58,7 +58,7 @@ def test_a_night_stores_only_its_new_rows_and_pruning_harms_no_other_version(
     before, after = bulk(first), bulk(project.manifest)
     new = [file for key, file in after.items() if key not in before]
     assert len(before) > 10 and before.keys() < after.keys() and sum(file.rows or 0 for file in new) == 2
-    uploads = [key for key in written if re.search(r"^files/|/data/|/quarantine/|/ready/|\.jsonl", key)]
+    uploads = [key for key in written if re.search(r"^files/|/data/|/quarantine/|/ready/\w+$|\.jsonl", key)]
     # The two exports have the same bytes, and the quarantine is empty.
     assert {key.rpartition("/")[2] for key in uploads} == {
         file.sha256 for file in project.manifest.files if file in new or file.path.startswith("quarantine/")
