@@ -64,7 +64,10 @@ def folder(parent: Path | None = None) -> Iterator[Path]:
         file.write(b"\n")
         inner = Path(outer, "files")
         inner.mkdir()
-        yield inner
+        try:
+            yield inner
+        finally:  # before the lock's file, without which no sweep would find what a kill leaves
+            shutil.rmtree(inner, ignore_errors=True)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -370,7 +371,11 @@ def test_processes_write_the_same_version_and_end_with_a_killed_run(many_shards,
     command, children = start()
     next(child for child in children if child.ppid() != command.pid).send_signal(signal.SIGKILL)
     assert "set output.parallel_writers to less than 2" in " ".join(command.communicate()[1].split())
-    assert command.returncode == 1 and not project.storage.list("versions") and not list(scratch.iterdir())
+    assert command.returncode == 1 and not project.storage.list("versions")
+    wait_for(lambda: are_gone(children))
+    sweep = [sys.executable, "-c", "from tracemill import scratch; scratch.sweep_folders()"]  # as the next run does
+    subprocess.run(sweep, env=os.environ | {"TMPDIR": scratch}, check=True)
+    assert not list(scratch.glob("*/files"))  # a kill at the wrong instant can leave an empty folder
 
     assert run_and_kill(project.path, before_write=1, pattern="manifest")
     project.set(output={"parallel_writers": 1}).run()
