@@ -47,9 +47,10 @@ def convert(
     from tracemill.launch.plan.flags import to_argv
     from tracemill.launch.plan.speculation import chain_flags
     from tracemill.model import files
-    from tracemill.model.drafting import contents_of, describe_drafter, opened
+    from tracemill.model.drafting import contents_of, describe_drafter
     from tracemill.recipe import load_recipe
     from tracemill.steps.prepare import prepare
+    from tracemill.storage.base import opened
 
     if folder.exists() and any(folder.iterdir()):
         raise UsageError(f"{folder} is not empty. Name a new folder.")

@@ -8,9 +8,10 @@ from tracemill.errors import Stopped
 from tracemill.launch.agent import drafters
 from tracemill.launch.reach.hosts import Host
 from tracemill.model import files
-from tracemill.model.drafting import contents_of, opened
+from tracemill.model.drafting import contents_of
 from tracemill.model.spec import ModelSpec
 from tracemill.model.weight_files import weight_names
+from tracemill.storage.base import opened
 
 log = logging.getLogger(__name__)
 

@@ -1,11 +1,9 @@
 """The drafter that a run generates with, known by its content and frozen with the run's settings."""
 
 import hashlib
-import io
-import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import msgspec
 
@@ -36,14 +34,13 @@ def describe_drafter(path: str, target_config: Mapping[str, Any], token: str | N
     else:
         commit = files.resolve(path, None, token).commit
     drafter = read_drafter(_folder(path, commit, token), target_config)
-    with opened(drafter.files["config.json"]) as config:
-        return DrafterSpec(
-            path=path,
-            commit=commit,
-            flags={"speculative_algorithm": drafter.algorithm, **drafter.flags},
-            config=json.load(config),
-            files=_listed(drafter),
-        )
+    return DrafterSpec(
+        path=path,
+        commit=commit,
+        flags={"speculative_algorithm": drafter.algorithm, **drafter.flags},
+        config=dict(drafter.config),
+        files=_listed(drafter),
+    )
 
 
 def contents_of(spec: DrafterSpec, target_config: Mapping[str, Any], token: str | None) -> Mapping[str, Path | bytes]:
@@ -52,10 +49,6 @@ def contents_of(spec: DrafterSpec, target_config: Mapping[str, Any], token: str 
     if _listed(drafter) != spec.files:
         raise FatalError(f"The drafter in {spec.path} has changed since this run began. Start a new run.")
     return drafter.files
-
-
-def opened(content: Path | bytes) -> BinaryIO:
-    return content.open("rb") if isinstance(content, Path) else io.BytesIO(content)
 
 
 def _folder(path: str, commit: str | None, token: str | None) -> Path:

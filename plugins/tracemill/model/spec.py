@@ -305,5 +305,9 @@ def _sampling(*layers: dict[str, Any]) -> dict[str, Any]:
     return {**values, "top_k": values["top_k"] or -1}  # transformers writes "no limit" as 0
 
 
+def is_greedy(sampling: Mapping[str, Any]) -> bool:
+    return bool(sampling["temperature"] == 0 or sampling["top_k"] == 1)
+
+
 def has_penalties(sampling: Mapping[str, Any]) -> bool:
     return any(sampling[name] != neutral for name, neutral in NEUTRAL_SAMPLING.items() if name.endswith("_penalty"))

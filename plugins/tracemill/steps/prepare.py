@@ -20,7 +20,7 @@ from tracemill.launch.plan.topology import require_valid
 from tracemill.launch.remote_model import remote_folders
 from tracemill.model.arguments import alike_to_a_server
 from tracemill.model.chat import Chat
-from tracemill.model.spec import ModelSpec, describe_model
+from tracemill.model.spec import ModelSpec, describe_model, is_greedy
 from tracemill.quality.checks import CHECKS
 from tracemill.quality.judge import Judge
 from tracemill.recipe import Recipe, Source
@@ -150,10 +150,9 @@ def _other_kwargs(model: ModelSpec, all_kwargs: list[dict[str, Any]]) -> list[di
 
 
 def _warn_of_equal_samples(recipe: Recipe, source: Source, model: ModelSpec) -> None:
-    is_greedy = model.sampling["temperature"] == 0 or model.sampling["top_k"] == 1
     samples = recipe.sampling_of(source).samples
     resamples = max(recipe.validation.resamples, source.keep_replies.resamples if source.keep_replies else 0)
-    if is_greedy and (samples > 1 or resamples):
+    if is_greedy(model.sampling) and (samples > 1 or resamples):
         log.warning(
             "Source %s asks for %s with greedy sampling, so it pays for the same reply again. Raise the temperature.",
             source.label,

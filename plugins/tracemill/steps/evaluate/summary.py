@@ -9,7 +9,7 @@ from typing import Any
 from tracemill.dataset.evaluations import Evaluation, Prompts, Speed
 from tracemill.dataset.runs.results import Staged
 from tracemill.dataset.versions.reader import Version
-from tracemill.model.spec import has_penalties
+from tracemill.model.spec import has_penalties, is_greedy
 from tracemill.steps.evaluate import acceptance
 from tracemill.steps.evaluate.advice import lines_for_more
 from tracemill.steps.evaluate.entrants import Entrant
@@ -33,10 +33,9 @@ def summary(
     sources = {source.label: source for source in run.recipe.sources}
 
     def more_of(label: str) -> list[str]:
-        sampling = run.settings.model.of(label).sampling
-        is_greedy = sampling["temperature"] == 0 or sampling["top_k"] == 1
+        greedy = is_greedy(run.settings.model.of(label).sampling)
         limit = run.settings.limits[label]
-        return lines_for_more(run.recipe, sources[label], staged[label], limit=limit, is_greedy=is_greedy)
+        return lines_for_more(run.recipe, sources[label], staged[label], limit=limit, is_greedy=greedy)
 
     prompts = _counted(replies)
     return Evaluation(
