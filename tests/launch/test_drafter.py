@@ -68,6 +68,13 @@ def test_check_shows_the_drafter_and_the_recipes_own_number_of_steps(project):
     assert "--speculative-eagle-topk 1 --speculative-num-draft-tokens 6" in said
 
 
+def test_a_drafter_with_the_targets_config_takes_the_cache_of_its_own_layer_alone(project):
+    config = project.folder / "drafters/v1/config.json"
+    next_n = {"architectures": ["DeepseekV3ForCausalLMNextN"], "num_hidden_layers": 61, "num_nextn_predict_layers": 1}
+    config.write_text(json.dumps(json.loads(config.read_text()) | next_n))
+    assert project.launch_plan()[0].size.drafter_token_bytes(tp=1) == 2 * 1024 * 2  # keys and values, in 16 bits
+
+
 def test_mistakes_are_refused_before_a_server_starts(project):
     with pytest.raises(UsageError, match="can't speculate with min_p"):
         project.set(sampling={"min_p": 0.05}).run()

@@ -133,7 +133,8 @@ class Servers:
         assert self.launch
         size = _read_footprint(self.model, self.launch.model_path, self._hub_token)
         if (drafter := self.model.drafter) and self.launch.drafter:
-            size = replace(size, drafter=footprint(drafter.config, drafter.files, index={}, quant_config={}))
+            config = drafter.config | {"num_hidden_layers": drafter.kv_layers}
+            size = replace(size, drafter=footprint(config, drafter.files, index={}, quant_config={}))
         return Topology(
             self.model,
             self.launch,

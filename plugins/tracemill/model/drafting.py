@@ -20,6 +20,7 @@ class DrafterSpec(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     flags: dict[str, Any]  # that SGLang needs for it, other than its path
     config: dict[str, Any]  # as SGLang gets it
     files: list[WeightFile]  # all that SGLang gets
+    kv_layers: int  # fewer than its config has, where that is a copy of the target's
 
     @property
     def id(self) -> str:
@@ -40,6 +41,7 @@ def describe_drafter(path: str, target_config: Mapping[str, Any], token: str | N
         flags={"speculative_algorithm": drafter.algorithm, **drafter.flags},
         config=dict(drafter.config),
         files=_listed(drafter),
+        kv_layers=drafter.kv_layers,
     )
 
 
