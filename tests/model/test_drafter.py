@@ -79,7 +79,6 @@ def test_speculators_checkpoint_gets_sglangs_config_and_keeps_its_weights(tmp_pa
     assert drafter.flags == {"speculative_draft_window_size": 2047}
     assert drafter.files.keys() == {"config.json", "model.safetensors"}
     assert drafter.files["model.safetensors"] == tmp_path / "model.safetensors"
-    assert drafter.weight_bytes == (tmp_path / "model.safetensors").stat().st_size
     expected = with_ids([1, 5, 8]) | {"norm_output": True, "tie_word_embeddings": False}
     assert json.loads(drafter.files["config.json"]) == drafter.config == expected
 

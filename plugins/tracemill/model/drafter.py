@@ -30,7 +30,6 @@ class Drafter:
     flags: Mapping[str, Any]  # further flags of SGLang that this checkpoint needs
     files: Mapping[str, Path | bytes]  # the folder to serve, by file name
     config: Mapping[str, Any]  # the config.json among those files
-    weight_bytes: int
     kv_layers: int  # each token of the KV pool takes room in this many more layers
 
 
@@ -85,7 +84,6 @@ def _read(folder: Path, target: Config) -> Drafter:
         flags=flags,
         files=files,
         config=config,
-        weight_bytes=sum(path.stat().st_size for path in weights.files),
         kv_layers=_kv_layers(flat, algorithm),
     )
 
