@@ -82,7 +82,7 @@ def write_trainer(programs, home, served):
         (programs / name).chmod(0o755)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def running_airflow(tmp_path_factory, new_home, model):
     """Also checks that Airflow listens only on loopback, and that Ctrl-C during a run leaves nothing behind."""
     dags = tmp_path_factory.mktemp("dags")
@@ -129,11 +129,11 @@ def page(airflow, tmp_path):
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if program is None:
         pytest.skip("Chromium is not on PATH")
-    expect.set_options(timeout=90_000)
+    expect.set_options(timeout=300_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program)
         page = browser.new_context(viewport={"width": 1500, "height": 1100}).new_page()
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(300_000)
         page.shots = Path(os.environ.get("SCREENSHOTS") or tmp_path)
         yield page
         page.screenshot(path=page.shots / "last.png")

@@ -134,7 +134,7 @@ print(seen, dag.params["team"])
     assert said.splitlines()[-1] == "{'b'} a"
 
 
-@pytest.mark.slow
+@pytest.mark.lengthy
 def test_an_operators_recipe_may_be_a_template(project):
     (project.folder / "dags.py").write_text(
         "from airflow.sdk import DAG\n"

@@ -11,7 +11,7 @@ from tests.support.browser import log_in, press, shoot
 from tests.support.hosts import PASSPHRASE
 from tests.support.project import wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("airflow")]
+pytestmark = [pytest.mark.lengthy, pytest.mark.xdist_group("airflow")]
 
 
 def launch_on(run, hosts, **launch):
@@ -38,7 +38,6 @@ def test_chunks_share_one_server_over_an_ssh_connection(airflow, hosts, tmp_path
     assert not [file for file in files if file.is_file() and any(secret in file.read_bytes() for secret in secrets)]
 
 
-@pytest.mark.lengthy
 def test_the_tab_shows_the_wait_in_slurms_queue_and_a_stop_cancels_the_job(airflow, page, hosts, slurm):
     stranger = slurm("sbatch", "--parsable", "-N2", "--exclusive", "-o/dev/null", "--wrap=sleep 900").strip()
     run, tab = DagRun(airflow, "queued", "The last question", trigger=False), page.frame_locator("iframe")

@@ -199,6 +199,7 @@ def test_a_run_is_tuned_from_the_form_and_its_tab_has_the_table(airflow):
     assert "--max-running-requests 32 " in " ".join(run.project.starts()[-1]["argv"])
 
 
+@pytest.mark.lengthy
 def test_a_wrong_value_is_refused_by_the_form_or_by_the_first_task(airflow):
     with pytest.raises(AssertionError, match="top_p"):
         airflow.call("POST", "dags/tracemill_form/dagRuns", logical_date=None, conf={"top_p": 7})
@@ -212,6 +213,7 @@ def test_a_wrong_value_is_refused_by_the_form_or_by_the_first_task(airflow):
     wait_for(lambda: (airflow.home / "notified").read_text() == "failed\nfinished\n")
 
 
+@pytest.mark.lengthy
 def test_the_connection_type_and_a_dag_composed_of_the_operators(airflow, serve):
     server = serve(api_key="hush-hush")
     connection = {"connection_id": "sglang_default", "conn_type": "sglang", "host": server.url, "password": "wrong"}

@@ -27,7 +27,7 @@ pytestmark = pytest.mark.slow
 
 
 def need(program):
-    return program or pytest.skip("needs docker-compose, PostgreSQL and Redis; .ci/run shows how to get them")
+    return program or pytest.skip("needs docker-compose, and the packages postgresql and redis-server")
 
 
 def compose_config(folder, **variables):
@@ -205,6 +205,7 @@ def publish_and_lose_a_worker(airflow, s3, worker):
     assert [file for file in project.manifest.files if file.content] == by_two_workers
 
 
+@pytest.mark.lengthy
 def test_two_workers_that_share_only_s3_finish_a_run_though_one_is_killed(
     compose, s3, model, server, tmp_path, monkeypatch
 ):

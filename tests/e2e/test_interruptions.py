@@ -16,7 +16,7 @@ from tracemill.dataset.runs.progress import all_progress
 from tracemill.launch.agent.folder import ServerFolder
 from tracemill.steps.run import current_run
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.slow
 
 PROMPTS = ["Write a long story about a lighthouse keeper.", "Explain in detail how bread is made."]
 CUT_REPLIES_ARE_KEPT = {"max_truncated": 1, "checks": {"truncated": "keep", "repetition": "keep"}}

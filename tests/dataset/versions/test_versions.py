@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.support.project import cli, questions
+from tests.support.project import cli, not_in_ci, questions
 from tracemill.steps.finish import announcement
 from tracemill.steps.generate import generate
 from tracemill.steps.pipeline import conclude
@@ -95,8 +95,7 @@ def test_text_stays_text_in_the_report_and_the_terminal(project, server):
     assert shown.count("[red]x[/red] \\x1b[2J {{ 7 * 7 }}") == 3 and "\x1b" not in shown
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("place", ["folder", "s3"])
+@pytest.mark.parametrize("place", [pytest.param("folder", marks=pytest.mark.slow), not_in_ci("s3")])
 def test_racing_runs_lose_no_version_and_never_move_latest_back(project, request, place):
     if place == "s3":
         project.set(output={"uri": request.getfixturevalue("s3").uri})

@@ -126,6 +126,7 @@ def test_the_kimi_example_passes_the_resolver(example, gpu, fraction, least_pool
     assert least_pool < pool_of(fit.notes) < 1.2 * least_pool and not fit.problems and not fit.warnings
 
 
+@pytest.mark.lengthy
 def test_kimi_has_room_for_an_eagle3_drafter_too(example, tmp_path):
     layer = {"hidden_size": 7168, "num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 163840}
     config = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1, **layer}
@@ -146,6 +147,7 @@ def test_kimi_is_refused_on_eight_h100s(example):
     assert "more GPUs than the 8 visible" in cli("check", example("kimi-k25-ssh", "H100").path, status=1)
 
 
+@pytest.mark.lengthy
 def test_kimi_is_refused_with_the_fraction_that_sglang_would_choose(example):
     project = example("kimi-k25-ssh", "RTX", args={"chunked_prefill_size": 8192})
     assert re.search(r"mem_fraction_static 0.771 .* not one reply of 16,384 tokens fits", verdict(project).problems)
@@ -175,6 +177,7 @@ def test_the_deepseek_example_starts_from_sglangs_command(example, gpu, servers,
     assert pool_of(output) > 100_000 and not verdict(project).warnings
 
 
+@pytest.mark.lengthy
 def test_a_transfer_engine_that_does_not_load_is_refused_before_any_download(example, tmp_path):
     (tmp_path / "site/mooncake").mkdir(parents=True)
     (tmp_path / "site/mooncake/__init__.py").write_text("raise ImportError('libcudart.so.12: no such file')")

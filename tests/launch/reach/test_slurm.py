@@ -47,6 +47,7 @@ def test_a_job_waits_in_the_queue_is_submitted_again_and_is_cancelled_alone(remo
     hosts.assert_nothing_is_left()
 
 
+@pytest.mark.lengthy
 def test_tuning_keeps_one_job_for_all_its_tries(remote, hosts, slurm, monkeypatch):
     monkeypatch.setattr("tracemill.steps.tune._SLICES_IN_ALL", 12_000)
     script = {"batching": {"step": 0.02}, "with_flag": {"max_running_requests=32": {"die": "out of memory"}}}
@@ -71,6 +72,7 @@ def test_two_nodes_from_the_login_node_itself(remote, hosts, slurm):
     hosts.assert_nothing_is_left()
 
 
+@pytest.mark.lengthy
 def test_a_drafter_is_evaluated_in_one_job_and_the_plain_model_timed_in_another(remote, hosts, slurm, model, tmp_path):
     drafter = scripted_drafter(tmp_path / "drafter", model("qwen3"), megabytes=3)
     project = remote(["login"], slurm={}).set(generate={"concurrency": 4})

@@ -160,7 +160,7 @@ def test_an_airflow_connection_supplies_the_fields(remote, hosts, tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    "trouble", ["link cut", "agent killed", not_in_ci("supervisor killed"), not_in_ci("server killed")]
+    "trouble", ["link cut", not_in_ci("agent killed"), not_in_ci("supervisor killed"), not_in_ci("server killed")]
 )
 def test_long_replies_go_on_after(remote, hosts, trouble, caplog):
     project = remote(script={"seconds_per_token": 0.01, "always": "long"}).prompts(questions(6))

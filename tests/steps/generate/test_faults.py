@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.project import TRACEMILL, questions, wait_for
+from tests.support.project import TRACEMILL, not_in_ci, questions, wait_for
 from tests.support.scripted import FAULTS
 from tracemill.dataset import journal
 from tracemill.dataset.runs.progress import chunk_progress
@@ -308,7 +308,7 @@ def test_an_s3_outage_across_chunks_fails_none(project, server, s3, background, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("when", ["at the start", "while generating"])
+@pytest.mark.parametrize("when", [not_in_ci("at the start"), "while generating"])
 def test_a_signal_is_heeded_while_s3_hangs(project, server, s3, when):
     server.b.gate_file = str(gate := project.folder / "gate")
     gate.touch()

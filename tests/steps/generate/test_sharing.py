@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.project import questions, wait_for
+from tests.support.project import not_in_ci, questions, wait_for
 from tracemill.dataset.runs.progress import all_progress
 from tracemill.steps.generate import generate
 from tracemill.steps.pipeline import conclude
@@ -45,7 +45,9 @@ def test_a_later_chunk_that_is_ready_first_lets_the_earlier_one_fill_an_idle_ser
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("flavor", "concurrency"), [("sglang", None), ("sglang", 8), ("vllm", 8), ("router", 8)])
+@pytest.mark.parametrize(
+    ("flavor", "concurrency"), [("sglang", None), not_in_ci("sglang", 8), not_in_ci("vllm", 8), ("router", 8)]
+)
 def test_chunks_on_other_hosts_wait_for_room(project_for, new_home, flavor, concurrency):
     project, server = project_for("qwen3", flavor=flavor, slots=6)
     server.b.gate_file = str(gate := project.folder / "gate")

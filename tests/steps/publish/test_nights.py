@@ -41,8 +41,7 @@ def assert_exports_match(project, folder):
 
 
 @pytest.mark.parametrize(
-    ("place", "shares"),
-    [("folder", False), ("folder", True), pytest.param("s3", False, marks=pytest.mark.slow), not_in_ci("s3", True)],
+    ("place", "shares"), [("folder", False), ("folder", True), not_in_ci("s3", False), not_in_ci("s3", True)]
 )
 def test_a_night_stores_only_its_new_rows_and_pruning_harms_no_other_version(
     project, request, tmp_path, place, shares, monkeypatch

@@ -170,6 +170,7 @@ def clock(monkeypatch):
     return clock
 
 
+@pytest.mark.lengthy
 def test_neither_a_slow_download_nor_a_smaller_pool_that_holds_the_replies_costs_a_try(
     launched, monkeypatch, clock, two_tries
 ):
