@@ -27,11 +27,7 @@ def main(prompts: str, model: str, url: str, concurrency: str, checkpoints: str 
     rows = map(json.loads, Path(prompts).read_text().splitlines())
     documents = [Document(row["conversations"][0]["content"], row["id"]) for row in rows]
     config = InferenceConfig(
-        server_type="endpoint",
-        endpoint_url=url,
-        model_name_or_path=model,
-        max_concurrent_generations=int(concurrency),
-        api_key=os.environ.get("SGLANG_API_KEY"),
+        server_type="endpoint", endpoint_url=url, model_name_or_path=model, max_concurrent_generations=int(concurrency)
     )
     names = {"output_filename": "${rank}_${chunk_index}.jsonl"} if checkpoints else {}
     writer = JsonlWriter("out", compression=None, **names)

@@ -14,6 +14,7 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import aiohttp
+from aiohttp import web
 from huggingface_hub import snapshot_download
 
 from benchmarks.clients import peer_environment
@@ -60,7 +61,7 @@ class _Bench:
         return f"http://127.0.0.1:{self.port}"
 
     def recipe(self, prompts: Path, setting: Setting) -> Path:
-        args = {"context_length": _CONTEXT, "decode_log_interval": 1, **setting._asdict()}
+        args = {"context_length": _CONTEXT, "decode_log_interval": 1, "sleep_on_idle": True, **setting._asdict()}
         return write_recipe(
             prompts,
             self.model,
@@ -221,10 +222,29 @@ async def _steady_rate(bench: _Bench, key: str, setting: Setting) -> float:
 def _datatrove_rate(bench: _Bench, key: str, count: int) -> float:
     """Only while it generates: neither the server's start nor its own counts against it."""
     prompts = _prompts(count)
-    words = [cpu.python(), "-P", ROOT / "benchmarks/run_datatrove.py", prompts, bench.model, bench.url, 500]
-    env = peer_environment() | {"SGLANG_API_KEY": key, "MAX_TOKENS": str(_TOKENS)}
-    command = Command(words, prompts.parent, env)
-    command.run()
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    words = [cpu.python(), "-P", ROOT / "benchmarks/run_datatrove.py", prompts, bench.model, url, 500]
+    command = Command(words, prompts.parent, peer_environment() | {"MAX_TOKENS": str(_TOKENS)})
+    asyncio.run(_run_with_key(command, port, bench.url, key))
     rows = [json.loads(line) for file in prompts.parent.glob("out/*.jsonl") for line in file.read_text().splitlines()]
     tokens = sum(result["usage"]["completion_tokens"] for row in rows for result in row["metadata"]["rollout_results"])
     return float(tokens / float(re.findall(r"Generated for (\S+) s", command.output())[0]))
+
+
+async def _run_with_key(command: Command, port: int, url: str, key: str) -> None:
+    """datatrove sends no key to a server on its own host. So its requests to `port` go on to `url` with the key."""
+
+    async def relay(request: web.BaseRequest) -> web.Response:
+        async with http.request(request.method, url + request.path, data=await request.read()) as response:
+            return web.Response(status=response.status, body=await response.read(), content_type="application/json")
+
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers) as http:
+        runner = web.ServerRunner(web.Server(relay))
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", port).start()
+        try:
+            await asyncio.to_thread(command.run)
+        finally:
+            await runner.cleanup()
