@@ -79,13 +79,7 @@ def _read(folder: Path, target: Config) -> Drafter:
     files |= {path.name: path for path in weights.files}
     if config != stored:
         files[_CONFIG] = json.dumps(config, indent=2).encode()
-    return Drafter(
-        algorithm=algorithm,
-        flags=flags,
-        files=files,
-        config=config,
-        kv_layers=_kv_layers(flat, algorithm),
-    )
+    return Drafter(algorithm=algorithm, flags=flags, files=files, config=config, kv_layers=_kv_layers(flat, algorithm))
 
 
 def _flat(config: Mapping[str, Any]) -> Config:
