@@ -12,14 +12,23 @@ import pytest
 
 from tests.support.pages import printed, text_in
 from tests.support.project import cli, questions, wait_for
-from tracemill.dataset.runs.progress import chunk_progress
+from tracemill.dataset.runs.progress import ChunkProgress, chunk_progress
 from tracemill.dataset.runs.results import Projection, Validation
+from tracemill.errors import Stopped
 from tracemill.recipe.connections import Connections
 from tracemill.steps.generate import generate
 from tracemill.steps.pipeline import run_recipe
+from tracemill.steps.plan import plan
+from tracemill.steps.prepare import prepare
+from tracemill.steps.publish import publish
 from tracemill.steps.publish.projection import likely_range
 from tracemill.steps.run import current_run
+from tracemill.steps.stage import stage
+from tracemill.steps.validate import validate
+from tracemill.storage import documents
+from tracemill.storage.hold import Holder
 from tracemill.web import render_report
+from tracemill.web.run_status import read_run_status
 
 
 def text_of(run):
@@ -97,9 +106,9 @@ def test_the_page_is_live_and_then_compares_with_the_version_before(project, ser
 def test_the_page_of_a_run_with_a_hundred_chunks_reads_one_small_file_for_each(project, monkeypatch):
     run = project.planned()
     generate(run, 0)
-    plan, progress = run.folder.plan(), chunk_progress(run.folder, 0)
-    chunks = [msgspec.structs.replace(plan.chunks[0], index=n, sources={"set": 1000}) for n in range(100)]
-    run.folder.write("plan.json", msgspec.structs.replace(plan, chunks=chunks))
+    planned, progress = run.folder.plan(), chunk_progress(run.folder, 0)
+    chunks = [msgspec.structs.replace(planned.chunks[0], index=n, sources={"set": 1000}) for n in range(100)]
+    run.folder.write("plan.json", msgspec.structs.replace(planned, chunks=chunks))
     for n in range(100):  # an hour each
         timeline = dict.fromkeys(range(720 * n, 720 * (n + 1)), 5000)
         run.folder.write(f"progress/{n:05d}.json", msgspec.structs.replace(progress, index=n, timeline=timeline))
@@ -179,3 +188,42 @@ def test_a_projection_is_in_plain_words():
 def test_a_launched_server_is_named_for_its_host(project):
     with closing(project.launch().planned().servers()) as servers:
         assert list(map(servers.name, servers.ids())) == [os.uname().nodename]
+
+
+def phase_of(run, **known):
+    return read_run_status(run.folder, run.settings, **known).phase
+
+
+def test_the_phase_follows_a_run_through_its_steps(project):
+    run = prepare(project.prompts(questions(8)).set(generate={"chunk_size": 4}).recipe)
+    steps = [(stage, "set"), (plan,), (generate, 0), (generate, 1), (validate,), (publish,)]
+    with run.hold.kept(run.stop):
+        phases = [phase_of(run)]
+        for step, *arguments in steps:
+            step(run, *arguments)
+            phases.append(phase_of(run))
+    assert ", ".join(phases) == (
+        "staging, planning, waiting for the server, generating, validating, publishing, finished"
+    )
+
+
+@pytest.mark.parametrize(
+    ("in_airflow", "silence", "phase"),
+    [(False, 0, "generating"), (False, 40, "stopped"), (True, 40, "generating"), (True, 1000, "stopped")],
+)
+def test_a_killed_run_has_stopped_and_one_between_airflows_tasks_has_not(project, in_airflow, silence, phase):
+    run = project.prompts(questions(8)).set(generate={"chunk_size": 4}).planned()
+    run.settings = msgspec.structs.replace(run.settings, announces=in_airflow)
+    generate(run, 0)
+    run.folder.write("progress/00001.json", ChunkProgress(1, left={"set": 4}, updated=time.time()))
+    documents.write(run.storage, "work/holds/run.json", Holder(run.id, renewed=time.time() - silence))
+    assert phase_of(run) == phase and phase.capitalize() in text_of(run)
+    assert ("chunk 2 0 of 4 running" in text_of(run)) == (phase == "generating")
+    assert phase_of(run, over=False) == "generating" and phase_of(run, over=True) == "stopped"
+
+
+def test_a_run_has_failed_only_if_it_was_not_told_to_stop(project):
+    run = project.planned()
+    for error, phase in ((str(Stopped()), "stopped"), ("HTTP 401", "failed")):
+        run.folder.write("progress/00000.json", ChunkProgress(0, "failed", left={"set": 5}, error=error))
+        assert phase_of(run) == phase

@@ -60,9 +60,13 @@ class Holder(msgspec.Struct, frozen=True):
         return not scratch.abandoned(_sign_of_life(self.name))
 
 
+def last_holder(storage: Storage, trial: bool = False) -> Holder:
+    return documents.read(storage, _key(trial), Holder) or Holder()
+
+
 def live_holder(storage: Storage, trial: bool = False) -> Holder | None:
-    holder = documents.read(storage, _key(trial), Holder)
-    return holder if holder and holder.live else None
+    holder = last_holder(storage, trial)
+    return holder if holder.live else None
 
 
 @contextmanager

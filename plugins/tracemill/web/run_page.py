@@ -36,11 +36,15 @@ def render_report(
 
     `version` names the version that is being written, which storage doesn't show yet.
     """
-    status = read_run_status(run, settings, version)
+    status = read_run_status(run, settings, version, over=airflow.over if airflow else None)
     if version:
         status = _without_private_details(status)
     if airflow is None:  # then storage is all there is to tell of failures
-        airflow = AirflowFacts(failures=() if status.outcome else status.errors)
+        airflow = AirflowFacts(failures=() if status.version else status.errors)
+    else:
+        status.errors = list(airflow.failures)
+        if airflow.failures and not status.servers:  # only its teardowns are left
+            status.over = True
     rows_address = _rows_address(status) if live else None
     return render("run", live=live, run=status, airflow=airflow, rows_address=rows_address)
 

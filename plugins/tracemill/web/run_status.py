@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import NamedTuple
 
 from tracemill.dataset.runs.closing import closed
@@ -15,8 +16,10 @@ from tracemill.dataset.runs.tuning import TUNING, Tuning
 from tracemill.dataset.runs.usage import Cost, cost_of
 from tracemill.dataset.sessions import Session, run_sessions
 from tracemill.dataset.versions.reader import Version, read_version
+from tracemill.errors import Stopped
 from tracemill.recipe import Recipe
 from tracemill.storage import documents
+from tracemill.storage.hold import last_holder
 from tracemill.web.rows.samples import Samples
 from tracemill.web.rows.shown import ShownRow
 
@@ -24,6 +27,21 @@ _MOST_BARS = 60
 _SAMPLED_CHUNKS = 3
 _RECENT_TICKS = 6
 _MOST_IN_FLIGHT = 0.25  # of a run's tokens, for its finished conversations to tell how long one is
+
+
+class Phase(StrEnum):
+    """What a run is doing, in words that can follow "The run is" or, for the last three, "The run has"."""
+
+    CHECKING = "checking"  # it has no settings yet, and so no RunStatus
+    STAGING = "staging"
+    PLANNING = "planning"
+    WAITING = "waiting for the server"
+    GENERATING = "generating"
+    VALIDATING = "validating"
+    PUBLISHING = "publishing"
+    FINISHED = "finished"
+    STOPPED = "stopped"  # or killed. Also when it has failed before it could store the cause.
+    FAILED = "failed"
 
 
 @dataclass(frozen=True)
@@ -64,6 +82,8 @@ class RunStatus:
     projection: Projection | None
     sessions: list[Session]
     closed: str | None  # why the run admits no more work
+    over: bool = False  # nothing works on it any more
+    staged: int = 0  # sources
     tuning: Tuning | None = None
     damage: str | None = None  # what has become of the version since it was published
     # The rest is known once there is a plan.
@@ -83,6 +103,23 @@ class RunStatus:
     samples: list[ShownRow] = field(default_factory=list)
 
     @property
+    def phase(self) -> Phase:
+        if self.version:
+            return Phase.FINISHED
+        if self.over:
+            return Phase.FAILED if self.errors else Phase.STOPPED
+        if self.plan is None:
+            return Phase.STAGING if self.staged < len(self.recipe.sources) else Phase.PLANNING
+        if self.validation and not self.validation.failures:
+            return Phase.PUBLISHING
+        is_generating = any(chunk.state == "running" for chunk in self.chunks)
+        if not is_generating and (self.closed or self.overall.done == self.overall.total):
+            return Phase.VALIDATING
+        if not self.sessions or self.stalled or (self.waits and not self.tokens_per_second):
+            return Phase.WAITING
+        return Phase.GENERATING
+
+    @property
     def stalled(self) -> bool:
         return bool(self.servers) and not any(server.up for server in self.servers)
 
@@ -91,12 +128,17 @@ class RunStatus:
         return len([chunk for chunk in self.chunks if chunk.state == "done"])
 
 
-def read_run_status(run: RunFolder, settings: Settings, version: str | None = None) -> RunStatus:
-    """`version` names the version that is being written, if one is."""
+def read_run_status(
+    run: RunFolder, settings: Settings, version: str | None = None, *, over: bool | None = None
+) -> RunStatus:
+    """`version` names the version that is being written, if one is. `over` is for a caller that can ask Airflow."""
+    recipe = Recipe.model_validate(settings.recipe)
+    if over is None:  # before the outcome is read, which a run writes before it lets go
+        over = _is_over(run, settings, recipe)
     outcome = run.read("outcome.json", Outcome)
     status = RunStatus(
         settings=settings,
-        recipe=Recipe.model_validate(settings.recipe),
+        recipe=recipe,
         version=version,
         plan=run.read("plan.json", Plan),
         validation=run.read("validation.json", Validation),
@@ -104,6 +146,8 @@ def read_run_status(run: RunFolder, settings: Settings, version: str | None = No
         projection=run.read("projection.json", Projection),
         sessions=run_sessions(run),
         closed=closed(run),
+        over=over,
+        staged=len(recipe.sources),
         tuning=run.read(TUNING, Tuning) if settings.tune_seconds else None,
     )
     if outcome and not version:
@@ -111,10 +155,15 @@ def read_run_status(run: RunFolder, settings: Settings, version: str | None = No
         if outcome.kind != "trial":
             status.damage = _damage(read_version(run.storage, outcome.version))
     if status.plan is None:
+        status.staged = len(run.storage.list(run.key("staged")))
         return status
 
     chunks = all_progress(run)
-    if not status.version:
+    if over:
+        for chunk in chunks:
+            if chunk.live:  # it was killed moments ago
+                chunk.state = "failed"
+    elif not status.version:
         status.waits = waits(run)
     status.servers = _servers([chunk for chunk in chunks if chunk.live])
     _add_tokens(status, chunks)
@@ -127,6 +176,16 @@ def read_run_status(run: RunFolder, settings: Settings, version: str | None = No
     else:
         _add_findings_so_far(status, run, chunks)
     return status
+
+
+def _is_over(run: RunFolder, settings: Settings, recipe: Recipe) -> bool:
+    holder = last_holder(run.storage, trial=bool(settings.trial))
+    if holder.name != run.id:
+        return True
+    if settings.announces:
+        # An Airflow run has no process between two tasks. But no retry waits for as long as its server does.
+        return not holder.live and time.time() - holder.renewed > recipe.server.idle_timeout
+    return not holder.live
 
 
 def _damage(version: Version | None) -> str | None:
@@ -248,7 +307,9 @@ def _state(chunk: ChunkProgress | None) -> str:
         return "waiting"
     if chunk.state == "running" and not chunk.live:
         return "silent"
-    if chunk.state == "done" and any(chunk.left.values()):
+    was_cut_short = chunk.state == "done" and any(chunk.left.values())
+    was_interrupted = chunk.state == "failed" and chunk.error in (None, str(Stopped()))
+    if was_cut_short or was_interrupted:
         return "stopped"
     return chunk.state
 
@@ -264,7 +325,9 @@ def _add_final_findings(status: RunStatus, run: RunFolder, validation: Validatio
 
 def _add_findings_so_far(status: RunStatus, run: RunFolder, chunks: list[ChunkProgress]) -> None:
     status.faults = sum((Counter(chunk.faults) for chunk in chunks), Counter[str]())
-    status.errors = sorted({chunk.error for chunk in chunks if chunk.error})
+    status.errors = sorted({chunk.error for chunk in chunks if chunk.error} - {str(Stopped())})
+    if status.sessions and (check := status.sessions[-1].failure) and not status.errors:
+        status.errors = [f"The server has failed the preflight check {check.name}: {check.detail}"]
     status.lengths = _histograms([chunk.lengths for chunk in chunks])
     keys = list(run.storage.list(run.key("samples")))
     status.samples = _read_samples(run, keys[-_SAMPLED_CHUNKS:])
