@@ -20,7 +20,7 @@ _STORAGE_FOLDERS = ("datasets", "spool")  # storage would make these itself, wit
 _FOLDERS = (
     *_STORAGE_FOLDERS,
     *("agents", "airflow", "downloads", "drafters", "holds", "hosts", "images", "jobs", "keys"),
-    *("models", "outlines", "places", "runtimes", "servers", "sessions", "sharing"),
+    *("loaded", "models", "outlines", "places", "runtimes", "servers", "sessions", "sharing"),
 )
 _FOR_OTHERS = stat.S_IRWXG | stat.S_IRWXO
 

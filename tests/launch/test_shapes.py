@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.project import Project, cli, questions, wait_for
-from tracemill.cli.launch import show_launch
+from tracemill.cli.launch import outlook_of
 from tracemill.errors import FatalError, TracemillError, UsageError
 from tracemill.launch.agent import network
 from tracemill.launch.agent.control import free_ports
@@ -101,10 +101,10 @@ def test_check_shows_every_process_of_prefill_and_decode(project):
     ("launch", "taken"),
     [({"replicas": 3}, ["3"]), ({"prefill": {}, "decode": {"replicas": 4}}, ["5"]), ({"replicas": "auto"}, [])],
 )
-def test_gpus_that_a_shape_leaves_idle_are_named_once(project, capsys, launch, taken):
+def test_gpus_that_a_shape_leaves_idle_are_named_once(project, launch, taken):
     with closing(prepare(project.launch(**launch).recipe, dry=True).servers()) as servers:
-        show_launch(servers)
-    assert re.findall(r"servers? takes? (\d) of the 8", capsys.readouterr().out) == taken
+        said = "\n".join(line.text for line in outlook_of(servers).lines)
+    assert re.findall(r"servers? takes? (\d) of the 8", said) == taken
 
 
 @pytest.mark.slow

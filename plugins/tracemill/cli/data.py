@@ -12,29 +12,33 @@ from tracemill.airflow.connections import AirflowConnections
 from tracemill.cli.runs import RecipeFile
 from tracemill.cli.terminal import say
 from tracemill.cli.versions import Connection, Ids, Uri
+from tracemill.wording import counted
 
 
 def pull(
     uri: Uri,
     folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    export: Annotated[str, typer.Option(help="The trainer's format: speculators, specforge, sft or messages.")],
+    export: Annotated[
+        str | None, typer.Option(help="A trainer's format: speculators, specforge, sft or messages.")
+    ] = None,
     since: Annotated[str | None, typer.Option(help="Only the rows that are new since this version.")] = None,
     connection: Connection = None,
     drafter: Annotated[str, typer.Option(help="The type that speculators is to train, such as dflash.")] = "eagle3",
 ) -> None:
-    """Download and verify a trainer's export, or build it from the shards, and print the trainer's command."""
+    """Fetch a version's published rows with a card, for the Hub. With --export, a trainer's files and its command."""
     from tracemill import pull
 
     pulled = pull(uri, folder, export, since=since, connection=connection, drafter=drafter)
     if not pulled.rows and not pulled.removed:
         say(f"No row has been added, changed or removed since {since}, so nothing was written.")
         return
-    say(f"{pulled.rows:,} rows are in {folder}.")
+    say(f"{counted(pulled.rows, 'row is', 'rows are')} in {folder}.")
+    if export is None:
+        say("\nThey include your prompts and kept columns. To put them on the Hub, as private if the name is new:\n")
+        say(f"hf upload OWNER/NAME {shlex.quote(str(folder))} --repo-type dataset --private --delete 'data/*'")
     if pulled.removed:
-        say(
-            f"{len(pulled.removed):,} earlier rows are gone or replaced. First drop the ids in {folder}/removed.txt.",
-            "yellow",
-        )
+        gone = counted(len(pulled.removed), "earlier row is", "earlier rows are")
+        say(f"{gone} gone or replaced. First drop the ids in {folder}/removed.txt.", "yellow")
     if pulled.server:
         say(f"\nStart the server that makes the hidden states, on GPUs of its own:\n\n{shlex.join(pulled.server)}")
     if pulled.script:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tracemill.airflow.connections import AirflowConnections
+from tracemill.cli.runs import RecipeFile
+from tracemill.cli.scripting import AsJson, output_kept_clear, print_json
 from tracemill.cli.terminal import say, table
 from tracemill.errors import FatalError, UsageError
 
@@ -16,9 +17,9 @@ if TYPE_CHECKING:
 
 
 def tune(
-    recipe: Annotated[Path, typer.Argument(metavar="RECIPE", help="A recipe's YAML file.")],
+    recipe: RecipeFile,
     time: Annotated[str, typer.Option(help="How long to go on, with the servers' starts: 20m, 1h.")] = "1h",
-    as_json: Annotated[bool, typer.Option("--json", help="Print the tries as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Compare launch settings on the recipe's own work. The replies count towards the next run."""
     from pydantic import TypeAdapter, ValidationError
@@ -36,10 +37,11 @@ def tune(
 
     from tracemill.steps.tune import tune_recipe
 
-    tuning = tune_recipe(loaded, seconds, AirflowConnections())
+    with output_kept_clear():
+        tuning = tune_recipe(loaded, seconds, AirflowConnections())
     if as_json:
         best = tuning.ranked[0].number if tuning.ranked else None
-        print(msgspec.json.format(msgspec.json.encode({"best": best, **msgspec.to_builtins(tuning)})).decode())
+        print_json({"best": best, **msgspec.to_builtins(tuning)})
     else:
         print_tuning(tuning)
     if not tuning.ranked:

@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tracemill.airflow.connections import AirflowConnections
+from tracemill.cli.scripting import AsJson, print_json
 from tracemill.cli.terminal import passage, say, table
 from tracemill.errors import FatalError, UsageError, suggestion
+from tracemill.wording import counted
 
 if TYPE_CHECKING:
     from tracemill.dataset.runs.results import InputCounts, OutputCounts
+    from tracemill.dataset.versions.history import Entry
     from tracemill.dataset.versions.manifest import Counts, Manifest
     from tracemill.storage import Storage
     from tracemill.web.rows.files import RowContent
@@ -69,16 +72,19 @@ def show(
         elif not found:
             say("No row matches.")
     else:
-        _print_summary(version.manifest, trial="/work/runs/" in version.uri)
+        print_summary(version.manifest, trial="/work/runs/" in version.uri)
         _print_rows(list(islice(matching, rows)))
     say(f"\nFiles: {version.uri}")
 
 
-def versions(uri: Uri, connection: Connection = None) -> None:
+def versions(uri: Uri, connection: Connection = None, as_json: AsJson = False) -> None:
     """List a data set's versions."""
     from tracemill.dataset.versions.history import read_history
 
     history = read_history(_published_data_set(uri, connection))
+    if as_json:
+        print_json({"versions": list(map(_as_dict, history.entries)), "withdrawn": history.withdrawn})
+        return
     lines = []
     for entry in history.entries:
         manifest = entry.version.manifest
@@ -87,6 +93,24 @@ def versions(uri: Uri, connection: Connection = None) -> None:
     table(["version", "epoch", "rows", "tokens", "quarantined", "accuracy", ""], lines)
     for sentence in history.withdrawn:
         say(sentence, "dim")
+
+
+def _as_dict(entry: Entry) -> dict[str, object]:
+    manifest = entry.version.manifest
+    scores = manifest.statistics.scores
+    return {
+        "version": manifest.version,
+        "uri": entry.version.uri,
+        "started": manifest.started,
+        "model": manifest.model["path"],
+        "epoch": manifest.epoch,
+        "rows": manifest.counts.published,
+        "splits": manifest.splits,
+        "tokens": manifest.statistics.output_tokens,
+        "quarantined": manifest.counts.quarantined,
+        "accuracy": scores.mean if scores.count else None,
+        "notes": entry.notes,
+    }
 
 
 def diff(
@@ -120,6 +144,7 @@ def diff(
 
 def verify(uri: Uri, connection: Connection = None) -> None:
     """Check a version's checksums, counts and rows against its manifest."""
+    from tracemill.dataset.versions.public import is_public_copy
     from tracemill.dataset.versions.reader import open_version
     from tracemill.dataset.versions.verify import verify
 
@@ -131,12 +156,11 @@ def verify(uri: Uri, connection: Connection = None) -> None:
             "from the stored replies. An older version can only be restored from a copy."
         )
     manifest = version.manifest
-    counts = manifest.counts
     verdict = "matches its manifest" if manifest.cautions else "is sound"
-    say(
-        f"Version {manifest.version} {verdict}: {len(manifest.files)} files, {counts.published:,} published and "
-        f"{counts.quarantined:,} quarantined rows."
-    )
+    rows = f"{manifest.counts.published:,} published and {counted(manifest.counts.quarantined, 'quarantined row')}"
+    if is_public_copy(manifest):
+        rows = counted(manifest.counts.published, "published row")
+    say(f"Version {manifest.version} {verdict}: {counted(len(manifest.files), 'file')}, {rows}.")
     for caution in manifest.cautions:
         say(caution, "yellow")
 
@@ -186,12 +210,13 @@ def _require_known_names(wanted: Filter, manifest: Manifest) -> None:
     sources = [source.name for source in manifest.sources]
     if wanted.source is not None and wanted.source not in sources:
         raise UsageError(f"This version has no source {wanted.source!r}. {suggestion(wanted.source, sources)}")
-    reasons = [*CHECKS, *manifest.recipe["validate"]["custom"], LOW_SCORE_REASON, REPLAY_MISMATCH]
+    custom = manifest.recipe.get("validate", {}).get("custom", ())  # a public copy has no checks
+    reasons = [*CHECKS, *custom, LOW_SCORE_REASON, REPLAY_MISMATCH]
     if wanted.reason is not None and wanted.reason not in reasons:
         raise UsageError(f"There is no reason {wanted.reason!r}. {suggestion(wanted.reason, reasons)}")
 
 
-def _print_summary(manifest: Manifest, trial: bool) -> None:
+def print_summary(manifest: Manifest, trial: bool) -> None:
     statistics = manifest.statistics
     say(f"\n{manifest.name}, {'trial' if trial else 'version'} {manifest.version}", "bold")
     say(f"Model: {manifest.model['path']}\n")

@@ -4,8 +4,9 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing, contextmanager
 from functools import partial
 
 from tracemill.client.admission import OtherModel
@@ -46,17 +47,31 @@ def run_recipe(
     run_id: str | None = None,
 ) -> Outcome:
     """A new run, which generates only what storage lacks. KeyboardInterrupt stops it cleanly."""
+    with planned_run(recipe, connections, Choices(trial), scheduled=scheduled, run_id=run_id) as run:
+        try:
+            generate_all(run, len(run.folder.plan().chunks))
+        finally:
+            run.release_servers()
+        return conclude(run)
+
+
+@contextmanager
+def planned_run(
+    recipe: Recipe,
+    connections: Connections | None,
+    choices: Choices,
+    *,
+    scheduled: bool = False,
+    run_id: str | None = None,
+) -> Iterator[Run]:
+    """A new run that is staged and planned. This process holds the data set for it meanwhile."""
     with in_this_process(run_id := run_id or new_run_id()):
-        run = prepare(recipe, run_id, connections, scheduled=scheduled, choices=Choices(trial))
-        with run.hold.kept(run.stop, then_release=True):
+        run = prepare(recipe, run_id, connections, scheduled=scheduled, choices=choices)
+        with run.hold.kept(run.stop, then_release=True), closing(run.judge):
             for source in recipe.sources:
                 perform(stage, run, source.label)
-            chunks = perform(plan, run).chunks
-            try:
-                generate_all(run, len(chunks))
-            finally:
-                run.release_servers()
-            return conclude(run)
+            perform(plan, run)
+            yield run
 
 
 def finish_early(run: Run) -> Outcome:

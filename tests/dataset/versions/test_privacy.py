@@ -22,7 +22,7 @@ def test_a_version_that_was_made_in_a_home_folder_does_not_name_it_and_still_wor
     assert [key for key, text in texts.items() if "zebulon" in text] == []
     assert "/home/user/notes" in texts["manifest.json"] and "tracemillpull.for-" in texts["README.md"]
     assert str(weights) in pull(project.recipe.uri, tmp_path / "pulled", "speculators").script
-    assert "1 rows are in" in cli("pull", ".", tmp_path / "b", "--export", "sft", cwd=f"{project.recipe.uri}/{folder}")
+    assert "1 row is in" in cli("pull", ".", tmp_path / "b", "--export", "sft", cwd=f"{project.recipe.uri}/{folder}")
 
 
 @pytest.mark.parametrize("slurm", [None, {"account": "lab-7", "args": {"nodelist": "gpu9", "mail_user": "zeb@x.org"}}])

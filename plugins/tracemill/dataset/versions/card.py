@@ -19,7 +19,12 @@ def render_card(manifest: Manifest, root: str, folder: str) -> str:
         root = "../.."
         uri = "."
     shared = [f"{root}/{shared_key(file)}" for file in manifest.files if file.shared and file.split == "train"]
-    return _template().render(m=manifest, exports=EXPORTS, uri=uri, shared=shared)
+    return _template().render(m=manifest, exports=EXPORTS, uri=uri, shared=shared, public=False)
+
+
+def render_public_card(manifest: Manifest) -> str:
+    """For a public copy, which may be anywhere."""
+    return _template().render(m=manifest, exports=EXPORTS, uri=".", shared=[], public=True)
 
 
 @cache

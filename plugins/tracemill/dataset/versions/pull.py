@@ -1,9 +1,11 @@
-"""Bring a trainer's export to a local folder: download it, or build it from the shards."""
+"""Bring a version to a local folder: its public copy, or a trainer's export, downloaded or built from the shards."""
 
 import logging
 import re
+import shutil
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill import scratch
+from tracemill.dataset.versions.card import render_public_card
 from tracemill.dataset.versions.difference import rows_between
 from tracemill.dataset.versions.listing import listing
 from tracemill.dataset.versions.manifest import WITHDRAWN, File, Withdrawn, withdrawn_key
 from tracemill.dataset.versions.privacy import on_this_host
+from tracemill.dataset.versions.public import public_manifest
 from tracemill.dataset.versions.reader import Version, open_version, read_version
 from tracemill.errors import FatalError, UsageError, suggestion
 from tracemill.recipe.connections import Connections
@@ -45,12 +49,16 @@ class Pulled:
 def pull(
     uri: str,
     target: Path,
-    export: str,
+    export: str | None,
     since: str | None,
     connection: str | None,
     connections: Connections,
     drafter: str,
 ) -> Pulled:
+    if export is None:
+        if since or drafter != "eagle3":
+            raise UsageError(f"--{'since' if since else 'drafter'} is for a trainer's files. Name those with --export.")
+        return _pull_public_copy(open_version(uri, connection, connections), target)
     if export not in EXPORTS:
         raise UsageError(f"There is no export {export!r}. {suggestion(export, EXPORTS)}")
     if drafter not in DRAFTERS:
@@ -70,8 +78,7 @@ def pull(
         # Every version was withdrawn, which the data set's consumers still have to learn.
         return Pulled(0, "", _pull(None, target, export, earlier).removed)
     splits, removed = _pull(version, target, export, earlier)
-    for caution in version.manifest.cautions:
-        log.warning("Version %s: %s", version.name, caution)
+    warn_of_cautions(version)
     rows = sum(splits.values())
     if not splits.get("train"):
         return Pulled(rows, "", removed, version=version.name)
@@ -129,28 +136,54 @@ def _earlier(uri: str, connection: str | None, connections: Connections) -> _Ear
     return _Earlier(None, [id_ for gone in every for id_ in gone.rows])
 
 
+def warn_of_cautions(version: Version) -> None:
+    for caution in version.manifest.cautions:
+        log.warning("Version %s: %s", version.name, caution)
+
+
+def _pull_public_copy(version: Version, target: Path) -> Pulled:
+    manifest = public_manifest(version.manifest)
+    paths = {file.path for file in manifest.files}
+    with _filling(target) as folder:
+        for file in version.manifest.files:
+            if file.path in paths:
+                _download(version, file, folder / file.path, within=folder)
+        (folder / "README.md").write_bytes(render_public_card(manifest).encode())
+        (folder / "manifest.json").write_bytes(documents.encode(manifest))
+    warn_of_cautions(version)
+    return Pulled(manifest.counts.published, "", version=version.name)
+
+
 def _pull(version: Version | None, target: Path, name: str, since: _Earlier | None) -> _Contents:
-    """The files appear in `target` only once every checksum has matched."""
+    with _filling(target) as folder:
+        splits, removed = _fill(folder, version, name, since) if version else _Contents({}, [])
+        if since:
+            removed = sorted({*since.forgotten, *removed})
+            (folder / REMOVED).write_text("".join(f"{id_}\n" for id_ in removed))
+        if not splits and not removed:
+            shutil.rmtree(folder)
+    return _Contents(splits, removed)
+
+
+@contextmanager
+def _filling(target: Path) -> Iterator[Path]:
+    """A folder whose files appear in `target` only once all of them are written, unless it is removed instead."""
     target = target.absolute()
     scratch.sweep_folders(target)
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
-        raise UsageError(f"{target} is not empty, and a trainer would read what is there too. Name a new folder.")
+        raise UsageError(f"{target} is not empty, and what is there would be read as data too. Name a new folder.")
     target.parent.mkdir(parents=True, exist_ok=True)
     # A folder that exists can't be replaced: it may be a mount point, a link, or the shell's own.
     in_place = target.exists()
     with scratch.folder(target if in_place else target.parent) as temporary:
-        splits, removed = _fill(temporary, version, name, since) if version else _Contents({}, [])
-        if since:
-            removed = sorted({*since.forgotten, *removed})
-            (temporary / REMOVED).write_text("".join(f"{id_}\n" for id_ in removed))
-        if not splits and not removed:
-            return _Contents({}, [])
+        yield temporary
+        if not temporary.exists():
+            return
         if in_place:
             for path in list(temporary.iterdir()):
                 path.replace(target / path.name)
         else:
             temporary.replace(target)
-    return _Contents(splits, removed)
 
 
 def _fill(folder: Path, version: Version, name: str, since: _Earlier | None) -> _Contents:

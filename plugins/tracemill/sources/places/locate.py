@@ -305,12 +305,16 @@ def _split_files(source: Source, commit: str, token: str | None) -> list[str]:
     stop at the first row whose types differ from the others'."""
     import datasets
 
+    had_progress_bars = not datasets.are_progress_bars_disabled()
     datasets.disable_progress_bars()
     try:
         builder = datasets.load_dataset_builder(source.hub, source.config, revision=commit, token=token)
     except (ValueError, FileNotFoundError) as error:
         detail = " ".join(str(error).split())[:400]
         raise UsageError(f"Cannot open the data set {source.hub}: {detail} Check the source's `config`.") from None
+    finally:
+        if had_progress_bars:  # the process may be a notebook's
+            datasets.enable_progress_bars()
     splits = {str(split): files for split, files in (builder.config.data_files or {}).items()}
     if source.split == EVERY_SPLIT:
         splits.setdefault(EVERY_SPLIT, list(dict.fromkeys(url for files in splits.values() for url in files)))

@@ -18,15 +18,12 @@ from tracemill.launch.plan.sizing import size_for
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.form import Choices
-from tracemill.steps.plan import plan
-from tracemill.steps.prepare import new_run_id, prepare
+from tracemill.steps.pipeline import planned_run
 from tracemill.steps.run import Run, perform
-from tracemill.steps.stage import stage
 from tracemill.steps.tune.comparison import SLICES, gain_of
 from tracemill.steps.tune.lines import lines_for, with_setting
 from tracemill.steps.tune.search import Search
 from tracemill.steps.tune.stint import TOO_FEW_PROMPTS, Stint
-from tracemill.storage.hold import in_this_process
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +32,11 @@ _SLICES_IN_ALL = 100  # of the time
 
 def tune_recipe(recipe: Recipe, seconds: float, connections: Connections | None = None) -> Tuning:
     """A new run that ends after its tuning, and publishes nothing. The next run goes on from its replies."""
-    with in_this_process(run_id := new_run_id()):
-        run = prepare(recipe, run_id, connections, choices=Choices(tune_seconds=seconds))
-        with run.hold.kept(run.stop, then_release=True):
-            for source in recipe.sources:
-                perform(stage, run, source.label)
-            perform(plan, run)
-            try:
-                return perform(tune, run)
-            finally:
-                run.release_servers()
+    with planned_run(recipe, connections, Choices(tune_seconds=seconds)) as run:
+        try:
+            return perform(tune, run)
+        finally:
+            run.release_servers()
 
 
 def tune(run: Run) -> Tuning:

@@ -1,0 +1,61 @@
+"""A version's public copy: its published rows, and nothing that tells where they were made or what was left out."""
+
+import re
+from pathlib import PurePosixPath
+from typing import Any
+
+from msgspec.structs import replace
+
+from tracemill.dataset.runs.results import SourceReading
+from tracemill.dataset.versions.manifest import Manifest
+from tracemill.trainers import vocabulary
+
+_PLACE = re.compile(r"(\w+://|(?<![\w.-])~?/)[^\s'\"`,;)]+")  # a URL or a path
+# All that the card, the trainers' commands and `verify` need to know of the model.
+_OF_THE_MODEL = (
+    *("identity", "parts", "commit", "family", "model_type", "trust_remote_code", "weights", "tensors", "layers"),
+    *("stored_dtype", "stored_quantization", "vocab_size", "markers", "stop_ids", "sampling", "template_kwargs"),
+)
+
+
+def public_manifest(manifest: Manifest) -> Manifest:
+    """The manifest of a public copy. Of the recipe and the model it keeps only what is named here."""
+    model = {name: manifest.model[name] for name in _OF_THE_MODEL if name in manifest.model}
+    path = manifest.model["path"]
+    model["path"] = path if _is_on_the_hub(path) else PurePosixPath(path).name
+    sources = [
+        replace(source, origin=source.origin if _is_on_the_hub(source.origin) else "files", reading=SourceReading())
+        for source in manifest.sources
+    ]
+    return replace(
+        manifest,
+        model=model,
+        recipe=_public_recipe(manifest),
+        sources=sources,
+        servers=[],
+        replay=replace(manifest.replay, skipped=_without_places(manifest.replay.skipped)),
+        mixed=_without_places(manifest.mixed),
+        earlier_template_kwargs=[],
+        files=[replace(file, shared=False) for file in manifest.files if file.split or file.path == vocabulary.FILE],
+    )
+
+
+def is_public_copy(manifest: Manifest) -> bool:
+    return "output" not in manifest.recipe
+
+
+def _public_recipe(manifest: Manifest) -> dict[str, Any]:
+    recipe = manifest.recipe
+    sources = [
+        {"name": summary.name, "sampling": source.get("sampling"), "template_kwargs": source.get("template_kwargs", {})}
+        for summary, source in zip(manifest.sources, recipe["sources"], strict=True)
+    ]
+    return {"sampling": recipe["sampling"], "sources": sources}
+
+
+def _is_on_the_hub(place: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", place))
+
+
+def _without_places(texts: list[str]) -> list[str]:
+    return [_PLACE.sub("***", text) for text in texts]
