@@ -60,7 +60,8 @@ def test_a_json_block_parses(block):
     assert json.loads(block.text)
 
 
-@pytest.mark.parametrize("block", blocks_in("python"), ids=str)
+# The blocks of docs/python.md need a server, and tests/cli/test_python.py runs them.
+@pytest.mark.parametrize("block", [block for block in blocks_in("python") if block.page != "docs/python.md"], ids=str)
 def test_a_python_block_runs(block, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(block.text)

@@ -118,7 +118,7 @@ def test_pull_since_names_the_rows_that_are_gone(project, tmp_path):
     first, before = project.run().version, {row["id"] for row in project.rows()}
     project.prompts(questions(4)).run()
     said = cli("pull", project.recipe.uri, tmp_path / "less", "--export", "specforge", "--since", first)
-    assert "1 earlier rows are gone" in said and "To train" not in said
+    assert "1 earlier row is gone" in said and "To train" not in said
     assert {*(tmp_path / "less/removed.txt").read_text().split()} == before - {row["id"] for row in project.rows()}
 
 

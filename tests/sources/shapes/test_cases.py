@@ -363,7 +363,8 @@ def test_check_the_log_and_the_manifest_account_for_each_column_and_show_each_sh
     project.set(sources=[{"path": "set.jsonl", "ignore_columns": ["spare"]}])
     account = "prompt: question, context, messages; answer: answer; label: level; ignored: spare; unused: mood"
     output = cli("check", project.path)
-    assert output.count(account) == 2 and "(question, " in output and "(messages, " in output
+    assert output.count(account) == output.count("It is so.") == 1
+    assert "(question, " in output and "(messages, " in output
     project.run()
     reading = project.manifest.sources[0].reading
     assert reading.account == account

@@ -77,7 +77,7 @@ def _drop_stale(folder: Path, data_set: Storage, version: Version) -> None:
         stale -= {_name(file) for other in all_versions(data_set) for file in other.manifest.files}
     if stale:
         # `Dataset.map` and its like leave their results beside the first shard, and those may have any shard's rows.
-        for path in [*folder.glob("cache-*"), *(folder / name for name in stale)]:
+        for path in [*folder.glob("cache-*"), *folder.glob("tmp*"), *(folder / name for name in stale)]:
             path.unlink(missing_ok=True)
 
 
