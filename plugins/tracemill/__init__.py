@@ -36,7 +36,7 @@ def run(recipe: str | Path, trial: int | None = None) -> Ran:
     from tracemill.cli.results.ran import run
 
     with working_on(recipe) as loaded:
-        return run(loaded, AirflowConnections(), scheduled=False, trial=None if trial is None else row_count(trial))
+        return run(loaded, AirflowConnections(), trial=None if trial is None else row_count(trial))
 
 
 def load(uri: str | Path, split: str = "train", connection: str | None = None) -> Dataset:

@@ -26,10 +26,10 @@ WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"t
 
 @pytest.fixture
 def log(monkeypatch):
-    """The logger as a program has it that has set up no logging. pytest has."""
+    """Our logger, as it is in a program that has not set it up."""
     log = logging.getLogger("tracemill")
     monkeypatch.setattr(log, "handlers", [])
-    monkeypatch.setattr(log, "propagate", False)
+    monkeypatch.setattr(log, "propagate", True)
     level = log.level
     log.setLevel(logging.NOTSET)
     yield log
@@ -142,7 +142,7 @@ def test_check_gives_one_result_in_python_as_text_and_as_json(project):
 
 def test_a_refused_launch_is_in_the_result_and_no_secret_is(project):
     args = {"download_dir": "https://me:hunter2@example.org/a?signature=hunter2"}
-    project.launch(python="/opt/none/python", device="cuda", args=args, env={"PASSWORD": "hunter2"})
+    project.launch(python="/opt/none/python", args=args, env={"HTTPS_PROXY": "http://me:hunter2@127.0.0.1:9"})
 
     content = as_json("check", project.path, status=1)
     checked = tracemill.check(project.path)

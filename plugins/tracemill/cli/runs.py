@@ -37,7 +37,7 @@ def run(
 
     from tracemill.cli.results.ran import run
 
-    run(loaded, AirflowConnections(), scheduled, trial).print()
+    run(loaded, AirflowConnections(), scheduled=scheduled, trial=trial).print()
 
 
 def finish(recipe: RecipeFile) -> None:
@@ -61,7 +61,7 @@ def finish(recipe: RecipeFile) -> None:
         close_run(run.folder, "`tracemill finish` was called")
         say(f"Run {run.id} is not planned yet. It will generate nothing, and publish what earlier runs have finished.")
     else:
-        result_of(run.recipe, connections, run.id, finish_early(run)).print()
+        result_of(run.recipe, connections, run.folder, finish_early(run)).print()
 
 
 def check(recipe: RecipeFile, as_json: AsJson = False) -> None:

@@ -1,5 +1,7 @@
 """What a run has published, and what that has cost."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from tracemill.cli.results import Result
@@ -41,16 +43,23 @@ class Ran(Result):
         print_cost(self._cost, self.projection)
 
 
-def run(recipe: Recipe, connections: Connections, scheduled: bool, trial: int | None) -> Ran:
-    run_id = new_run_id()
-    outcome = run_recipe(recipe, connections, scheduled, trial, run_id=run_id)
-    return result_of(recipe, connections, run_id, outcome)
+def run(
+    recipe: Recipe,
+    connections: Connections,
+    *,
+    scheduled: bool = False,
+    trial: int | None = None,
+    shown: Callable[[RunFolder], AbstractContextManager[object]] = nullcontext,
+) -> Ran:
+    """`shown` shows the run's progress while it lasts. Without it, the steps log theirs."""
+    folder = RunFolder(open_storage(recipe.uri, recipe.output.connection, connections), new_run_id())
+    with shown(folder):
+        outcome = run_recipe(recipe, connections, scheduled, trial, run_id=folder.id)
+    return result_of(recipe, connections, folder, outcome)
 
 
-def result_of(recipe: Recipe, connections: Connections, run_id: str, outcome: Outcome) -> Ran:
-    connection = recipe.output.connection
-    version = open_version(f"{recipe.uri}/{outcome.folder}", connection, connections)
-    folder = RunFolder(open_storage(recipe.uri, connection, connections), run_id)
+def result_of(recipe: Recipe, connections: Connections, folder: RunFolder, outcome: Outcome) -> Ran:
+    version = open_version(f"{recipe.uri}/{outcome.folder}", recipe.output.connection, connections)
     settings = read_settings(folder)
     status = read_run_status(folder, settings) if settings else None
     manifest = version.manifest

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -74,7 +75,8 @@ def _drop_stale(folder: Path, data_set: Storage, version: Version) -> None:
     """Remove the shards that no version has any more, since they may hold forgotten rows."""
     stale = {path.name for path in folder.glob("rows-*")} - set(map(_name, version.manifest.files))
     if stale:
-        stale -= {_name(file) for other in all_versions(data_set) for file in other.manifest.files}
+        with suppress(TracemillError):  # what a version that can't be read has is fetched again
+            stale -= {_name(file) for other in all_versions(data_set) for file in other.manifest.files}
     if stale:
         # `Dataset.map` and its like leave their results beside the first shard, and those may have any shard's rows.
         for path in [*folder.glob("cache-*"), *folder.glob("tmp*"), *(folder / name for name in stale)]:

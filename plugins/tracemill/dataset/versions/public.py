@@ -4,9 +4,11 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from tracemill.dataset.runs.results import SourceReading
+from tracemill.dataset.sessions import ServerInfo, Session
 from tracemill.dataset.versions.manifest import Manifest
 from tracemill.trainers import vocabulary
 
@@ -16,6 +18,7 @@ _OF_THE_MODEL = (
     *("identity", "parts", "commit", "family", "model_type", "trust_remote_code", "weights", "tensors", "layers"),
     *("stored_dtype", "stored_quantization", "vocab_size", "markers", "stop_ids", "sampling", "template_kwargs"),
 )
+_OF_THE_FLAGS = ("device", "tp_size", "pp_size")
 
 
 def public_manifest(manifest: Manifest) -> Manifest:
@@ -32,7 +35,7 @@ def public_manifest(manifest: Manifest) -> Manifest:
         model=model,
         recipe=_public_recipe(manifest),
         sources=sources,
-        servers=[],
+        servers=list(map(_public_session, manifest.servers)),
         replay=replace(manifest.replay, skipped=_without_places(manifest.replay.skipped)),
         mixed=_without_places(manifest.mixed),
         earlier_template_kwargs=[],
@@ -53,9 +56,22 @@ def _public_recipe(manifest: Manifest) -> dict[str, Any]:
     return {"sampling": recipe["sampling"], "sources": sources}
 
 
+def _public_session(session: Session) -> Session:
+    """What the card's cautions and the trainers' commands take from a session."""
+    flags = {name: value for name, value in (session.server.flags or {}).items() if name in _OF_THE_FLAGS}
+    server = ServerInfo(session.server.backend, names=(), version=session.server.version, flags=flags)
+    kept = replace(session, url="", server=server, preflight=[], image=None)
+    return msgspec.convert(_without_places(msgspec.to_builtins(kept)), Session)
+
+
 def _is_on_the_hub(place: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", place))
 
 
-def _without_places(texts: list[str]) -> list[str]:
-    return [_PLACE.sub("***", text) for text in texts]
+def _without_places(value: Any) -> Any:
+    """A copy of a JSON value."""
+    if isinstance(value, dict):
+        return {key: _without_places(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_without_places, value))
+    return _PLACE.sub("***", value) if isinstance(value, str) else value
