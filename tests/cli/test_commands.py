@@ -10,7 +10,7 @@ def test_run_status_show_and_verify(project):
     assert "has not been run yet" in printed("status", project.path)
     assert "Published version" in cli("run", project.prompts([*questions(5), "[stray]"]).path)
     status = printed("status", project.path)
-    assert "6 of 6 done; 1 of 1 chunks" in status and "Outcome: published" in status
+    assert "6 of 6 done; 1 of 1 chunk;" in status and "Outcome: published" in status
     shown = printed("show", project.recipe.uri, "--rows", "1")
     assert all(f"\n{title}\n" in shown for title in ("Prompt", "Reasoning", "Answer")) and "1 stray_marker" in shown
     assert "quarantined as stray_marker" in printed("show", project.recipe.uri, "--quarantined")

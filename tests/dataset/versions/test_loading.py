@@ -18,7 +18,7 @@ from tracemill.dataset.versions.reader import open_version
 from tracemill.errors import FatalError, UsageError
 from tracemill.storage import open_storage
 
-RELEASED = sorted(path.parent for path in ROOT.glob("tests/data/format-1*/out/*/versions/*/data"))
+RELEASED = sorted(path.parent for path in ROOT.glob("tests/data/format-1*/out/*/versions/*/manifest.json"))
 
 
 def kept_on_this_host(home):
