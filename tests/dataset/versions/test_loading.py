@@ -32,7 +32,7 @@ def from_the_hub(folder, cache):
 
 @pytest.mark.parametrize("place", ["folder", "shared files on S3"])
 def test_load_gives_the_rows_of_the_latest_version_or_of_a_named_one(project, place, request, caplog):
-    output = {"validation_share": 0.3, "shard_mb": 0.01, "parallel_writers": 1}
+    output = {"validation_share": 0.3}
     if place != "folder":
         output |= {"uri": request.getfixturevalue("s3").uri, "share_files": True}
     uri = project.prompts([*questions(12), "[stray]"]).set(output=output).recipe.uri
