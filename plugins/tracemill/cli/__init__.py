@@ -3,9 +3,11 @@
 import gc
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+import tracemill
 from tracemill.cli import browse, data, drafters, runs, server, setup, tune, versions
 from tracemill.cli.terminal import complain, show_log
 from tracemill.errors import Stopped, TracemillError
@@ -25,6 +27,19 @@ for command in (
 ):
     app.command()(command)
 app.add_typer(server.app, name="server")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"tracemill {tracemill.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the release.")] = False,
+) -> None:
+    pass
 
 
 def _interrupt(*_: object) -> None:

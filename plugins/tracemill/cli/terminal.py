@@ -3,13 +3,13 @@
 import logging
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-_out = Console(markup=False, highlight=False, emoji=False)
+_out = Console(markup=False, highlight=False, emoji=False, force_jupyter=False)
 _err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -74,3 +74,10 @@ def show_log() -> None:
     log.handlers = [_TimedLog()]
     log.propagate = False
     log.setLevel(logging.INFO)
+
+
+def as_text(print_it: Callable[[], None]) -> str:
+    """What the function would print, without its colours."""
+    with _out.capture() as captured:
+        print_it()
+    return "\n".join(line.rstrip() for line in Text.from_ansi(captured.get()).plain.splitlines()).strip("\n")

@@ -16,6 +16,7 @@ from tracemill.dataset.origins import remove_origins
 from tracemill.dataset.runs.folder import RUNS
 from tracemill.dataset.state import DATASET
 from tracemill.dataset.tombstones import read_forgotten, store_forgotten
+from tracemill.dataset.versions.load import unload
 from tracemill.dataset.versions.manifest import COUNTS, LATEST, LISTINGS, PUBLISHING, SHARED, derived_keys, shared_key
 from tracemill.dataset.versions.reader import all_versions
 from tracemill.errors import FatalError, UsageError
@@ -93,6 +94,7 @@ def _forget(
         unfinished.keep_only(storage, distinct(survivors, "conversation"))
         remove_origins(storage, forgotten.conversations)
         storage.delete(leftovers)
+        unload(storage)
         storage.sweep()
         scratch.sweep_folders()  # a killed publish leaves a shard there
     verb = "Removed" if apply else "Would remove"

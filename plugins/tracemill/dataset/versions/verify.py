@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from tracemill.dataset.migrations.versions import unlisted_duplicates
 from tracemill.dataset.records import DATA
 from tracemill.dataset.versions.manifest import File, Manifest, measure
+from tracemill.dataset.versions.public import is_public_copy
 from tracemill.dataset.versions.reader import Version
 from tracemill.storage import Missing
 from tracemill.storage.tables import from_parquet, values
@@ -51,13 +52,14 @@ def verify(version: Version) -> list[str]:
     counts = manifest.counts
     tally = _Tally()
     problems = [problem for file in manifest.files for problem in _file_problems(version, file, tally)]
-    if not problems:  # or the counts would only repeat them
+    # The counts would only repeat those problems, and a public copy lacks the rows that were left out.
+    if not problems and not is_public_copy(manifest):
         problems += _count_problems(manifest, tally)
     if counts.read != counts.selected + counts.duplicate + counts.filtered + counts.rejected:
         problems.append("counts.read is not selected + duplicate + filtered + rejected")
     if doubled := sum(count > 1 for count in tally.ids.values()):
         problems.append(f"{doubled:,} row ids occur more than once")
-    listed = {"manifest.json", *(file.path for file in manifest.files)}
+    listed = {"manifest.json", "README.md", *(file.path for file in manifest.files)}
     return problems + [f"{key} is not in the manifest" for key in version.stored_sizes() if key not in listed]
 
 

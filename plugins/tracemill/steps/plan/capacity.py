@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from tracemill.client.backends import connect
@@ -109,4 +110,5 @@ def _ask_each(servers: Servers, question: Callable[[Backend], Awaitable[int | No
     async def ask_all() -> list[int | None]:
         return await asyncio.gather(*map(ask, servers.urls))
 
-    return list(filter(None, asyncio.run(ask_all())))
+    with ThreadPoolExecutor(1) as thread:  # a notebook's own thread has a running loop already
+        return list(filter(None, thread.submit(asyncio.run, ask_all()).result()))

@@ -28,7 +28,7 @@ _WHOLE = "staged"  # the name of the document for a source that was read to its 
 _LOGGED_CHARS = 300
 
 
-def stage(run: Run, label: str) -> Staged:
+def stage(run: Run, label: str, logs_prompts: bool = True) -> Staged:
     pinned = f"staged/{label}.json"
     if staged := run.folder.read(pinned, Staged):
         return staged
@@ -52,6 +52,8 @@ def stage(run: Run, label: str) -> Staged:
         name = _WHOLE if staged.reading.whole and not staged.sampled else partial_name
         staged = documents.write_once(run.storage, f"{folder}/{name}.json", staged)
     _report(staged, cached)
+    if logs_prompts:
+        _log_prompts(staged)
     if staged.arguments:
         modes = RowModes(run.chat, run.recipe, source)
         run.add_modes(label, {arguments: modes.mode(arguments) for arguments in staged.arguments})
@@ -92,13 +94,16 @@ def _report(staged: Staged, cached: bool) -> None:
     extent = "" if reading.whole else ", and the limit needs no more"
     unchanged = " (unchanged)" if cached else ""
     log.info("%s: %s rows, %s rejected%s%s", label, f"{staged.read:,}", f"{staged.rejected:,}", extent, unchanged)
-    log.info("%s: columns: %s", label, reading.account)
     for arguments, count in staged.arguments.items():
         log.info("%s: %s rows ask for a mode of their own: %s", label, f"{count:,}", arguments)
-    for shape, example in reading.examples.items():
-        cut = "..." if len(example.text) > _LOGGED_CHARS else ""
-        log.info("%s: a prompt of the shape %s: %s%r", label, shape, cut, example.text[-_LOGGED_CHARS:])
     for words, count in reading.matches.items():
         log.info("%s: `exclude` removes %s rows for: %s", label, f"{count:,}", words)
     for warning in reading.warnings:
         log.warning("%s: %s", label, warning)
+
+
+def _log_prompts(staged: Staged) -> None:
+    log.info("%s: columns: %s", staged.source, staged.reading.account)
+    for shape, example in staged.reading.examples.items():
+        cut = "..." if len(example.text) > _LOGGED_CHARS else ""
+        log.info("%s: a prompt of the shape %s: %s%r", staged.source, shape, cut, example.text[-_LOGGED_CHARS:])

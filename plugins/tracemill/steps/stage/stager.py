@@ -189,7 +189,8 @@ class Stager:
             self._with_tools += 1
         if arguments:
             self._arguments[arguments] += 1
-        if (kind := mode_name(found.shape, arguments)) not in self._examples:
+        shape = f"{found.shape} and tools" if script.tools else found.shape
+        if (kind := mode_name(shape, arguments)) not in self._examples:
             self._examples[kind] = self._example(script, source_id, row_mark, gist)
         prompt = {
             "id": id_,
@@ -222,7 +223,8 @@ class Stager:
         chat = self._modes.chat(script.arguments)
         tokens = None
         if chat.template is None:
-            text = "\n".join(f"[{message.role}] {message.content}" for message in opening)
+            tools = [f"[available tool] {msgspec.json.encode(tool).decode()}" for tool in script.tools]
+            text = "\n".join([*tools, *(f"[{message.role}] {message.content}" for message in opening)])
         else:
             ids = chat.render(opening, script.tools)
             text = chat.decode(ids)
