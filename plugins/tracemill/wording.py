@@ -1,4 +1,6 @@
-"""Numbers in sentences."""
+"""Numbers in sentences and in tables."""
+
+from collections.abc import Iterable, Sequence
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
@@ -17,3 +19,15 @@ def _plural(noun: str) -> str:
     if noun.endswith(("s", "x", "ch", "sh")):
         return f"{noun}es"
     return f"{noun}s"
+
+
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]], *, figures: bool = False) -> list[str]:
+    """Whole numbers get separators, and their columns are set to the right. With `figures`, all but the first are."""
+    columns = []
+    for number, (name, *cells) in enumerate(zip(header, *rows, strict=True)):
+        are_whole = all(isinstance(cell, int) for cell in cells)
+        texts = [str(name), *(f"{cell:,}" if are_whole else str(cell) for cell in cells)]
+        align = str.rjust if are_whole or (figures and number > 0) else str.ljust
+        width = max(map(len, texts))
+        columns.append([align(text, width) for text in texts])
+    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]

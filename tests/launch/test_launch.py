@@ -232,9 +232,8 @@ def test_a_death_during_start_fails_at_once_with_the_log_and_the_cause(project, 
     assert_nothing_is_left()
 
 
-def test_the_wait_for_a_server_shows_its_stage(project, caplog, monkeypatch):
+def test_the_wait_for_a_server_shows_its_stage(project, caplog):
     caplog.set_level("INFO")
-    monkeypatch.setattr("tracemill.launch.waiting._REPORT_SECONDS", 0)
     (loading := project.folder / "loading").touch()
     with ThreadPoolExecutor() as pool:
         running = pool.submit(project.launch({"loading_file": str(loading)}).run)
@@ -243,7 +242,7 @@ def test_the_wait_for_a_server_shows_its_stage(project, caplog, monkeypatch):
         finally:
             loading.unlink()
         running.result()
-    assert "server_args" not in caplog.text
+    assert "server_args" not in caplog.text and caplog.messages.count("Waiting for SGLang: loading weights") == 1
 
 
 def test_a_server_that_is_never_ready_is_stopped(project):
@@ -291,7 +290,7 @@ def test_the_chunk_goes_on_after(project, trouble):
 @pytest.mark.slow
 def test_restarts_without_progress_are_bounded(project):
     project.launch({"always": "crash"}, max_restarts=1).set(server={"hang_timeout": 1})
-    with pytest.raises(TracemillError, match="after 1 restarts without progress"):
+    with pytest.raises(TracemillError, match="after 1 restart without progress"):
         project.run()
     assert len(project.starts()) == 2
     assert_nothing_is_left()

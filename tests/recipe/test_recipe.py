@@ -71,7 +71,10 @@ def test_the_kimi_recipe_mixes_eight_presets():
     ("changes", "message"),
     [
         ({"samplng": {}}, r"samplng: unknown key\. Did you mean sampling\?"),
-        ({"sampling": {"max_tokens": 5}}, r"sampling\.max_tokens: unknown key\. Did you mean max_new_tokens\?"),
+        ({"sampling": {"max_tokens": 5}}, r"sampling\.max_tokens: unknown key\. Use max_new_tokens\."),
+        ({"sampling": {"stop": ["END"]}}, r"sampling\.stop: unknown key\. A reply ends only where the model ends it"),
+        ({"sampling": {"min_new_tokens": 5}}, r"min_new_tokens: unknown key\. A reply ends only where"),
+        ({"sources": [{"path": "a", "sampling": {"n": 2}}]}, r"sources\[0\]\.sampling\.n: unknown key\. Use samples"),
         ({"sources": [{"path": "a", "limt": 1}]}, r"sources\[0\]\.limt: unknown key\. Did you mean limit\?"),
         ({"model": {"reasoning": {"opne": "a"}}}, r"model\.reasoning\.opne: unknown key\. Did you mean open\?\Z"),
         ({"sources": [{"preset": "gsm8"}]}, r"unknown preset 'gsm8'\. Did you mean gsm8k\?"),

@@ -149,7 +149,7 @@ def test_a_failed_gate_publishes_nothing_and_keeps_every_generation(project, ser
 
 def test_policies_keep_and_fail(project, server):
     project.prompts([*questions(9), "[stray]"]).set(validate={"checks": {"stray_marker": "fail"}})
-    with pytest.raises(FatalError, match="1 rows fail the check stray_marker"):
+    with pytest.raises(FatalError, match="1 row fails the check stray_marker"):
         project.run()
     server.stop()
     project.set(validate={"checks": {"stray_marker": "keep"}}).run()

@@ -14,6 +14,7 @@ from tracemill.airflow.connections import AirflowConnections
 from tracemill.cli.runs import RecipeFile
 from tracemill.cli.terminal import say
 from tracemill.errors import FatalError, TracemillError, UsageError
+from tracemill.wording import counted
 
 if TYPE_CHECKING:
     from tracemill.launch.agent.slurm import Job
@@ -103,7 +104,7 @@ def _show_process(process: LaunchedProcess) -> None:
     if report.running:
         pid = state.server.pid if state.server else "none yet"
         say(f"{process.title}: {state.phase} at {state.command.url}", "bold")
-        say(f"  pid {pid}, {state.restarts} restarts, used by {titles(report.claims) or 'nothing'}")
+        say(f"  pid {pid}, {counted(state.restarts, 'restart')}, used by {titles(report.claims) or 'nothing'}")
         if state.image:
             say(f"  from {state.image}, in {state.engine}")
     elif state.error:

@@ -3,15 +3,20 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from rich.console import Console
+from rich.live import Live
 from rich.padding import Padding
 from rich.text import Text
+
+from tracemill.wording import counted, table_lines
 
 _out = Console(markup=False, highlight=False, emoji=False, force_jupyter=False)
 _err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
+_BEGAN = time.monotonic()
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -33,40 +38,56 @@ def passage(title: str, text: str | Text, most: int = 1200) -> None:
     body = plain(text) if isinstance(text, str) else text
     if len(body) > most:
         half = most // 2
-        gap = Text(f" [{len(body) - most:,} characters] ", "dim")
+        gap = Text(f" [{counted(len(body) - most, 'character')}] ", "dim")
         body = Text.assemble(body[:half], gap, body[-half:])
     say(title, "bold")
     _out.print(Padding(body, (0, 0, 0, 2), expand=False))
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Whole numbers get separators, and their columns are set to the right."""
-    columns = [_aligned(name, cells) for name, *cells in zip(header, *rows, strict=True)]
-    heading, *lines = ("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
+    heading, *lines = table_lines(header, rows)
     say(heading, "bold")
     for line in lines:
         say(line)
 
 
-def _aligned(name: object, cells: Sequence[object]) -> list[str]:
-    """A column's name and cells, all of one width."""
-    numeric = all(isinstance(cell, int) for cell in cells)
-    texts = [str(name), *(f"{cell:,}" if numeric else str(cell) for cell in cells)]
-    width = max(map(len, texts))
-    return [text.rjust(width) if numeric else text.ljust(width) for text in texts]
+def logs_to_a_terminal() -> bool:
+    """Whether the log is the command's own, and not a calling program's, and its lines can be redrawn."""
+    handlers = logging.getLogger("tracemill").handlers
+    return _err.is_interactive and any(isinstance(handler, _TimedLog) for handler in handlers)
+
+
+@contextmanager
+def live_line(text: str) -> Iterator[Callable[[str], None]]:
+    """A line that stays below the log, and is gone in the end. Yields the function that changes its text."""
+
+    def change(new_text: str) -> None:
+        nonlocal text
+        text = new_text
+
+    def line() -> Text:
+        # Cut rather than wrapped: a log line is printed with the line below it, and neither is wrapped then.
+        shown = _timed(plain(text.partition("\n")[0], "bold"))
+        shown.truncate(_err.width - len("^C") - 1, overflow="ellipsis")
+        return shown
+
+    with Live(console=_err, get_renderable=line, transient=True, refresh_per_second=2, redirect_stdout=False):
+        _err.show_cursor()  # or Ctrl-Z and `kill -9` would leave the shell without one
+        yield change
+
+
+def _timed(message: Text) -> Text:
+    """After the time since the command began."""
+    minutes, seconds = divmod(int(time.monotonic() - _BEGAN), 60)
+    hours, minutes = divmod(minutes, 60)
+    clock = f"{hours}:{minutes:02d}:{seconds:02d}" if hours else f"{minutes:2d}:{seconds:02d}"
+    return Text.assemble((f"{clock} ", "dim"), message)
 
 
 class _TimedLog(logging.Handler):
-    """Prints each record after the time since the command began."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._began = time.monotonic()
-
     def emit(self, record: logging.LogRecord) -> None:
-        minutes, seconds = divmod(int(time.monotonic() - self._began), 60)
-        message = plain(record.getMessage(), "yellow" if record.levelno >= logging.WARNING else "")
-        _err.print(Text.assemble((f"{minutes:2d}:{seconds:02d} ", "dim"), message), soft_wrap=True)
+        style = "yellow" if record.levelno >= logging.WARNING else ""
+        _err.print(_timed(plain(record.getMessage(), style)), soft_wrap=True)
 
 
 def show_log() -> None:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from tracemill.wording import counted
+
 
 def describe_loss(before: Counter[str], now: Counter[str], max_loss: float, unit: str, version: str) -> str | None:
     """The end of a sentence on what is lost between two counts by source. None if the loss is within the limit."""
@@ -16,7 +18,8 @@ def describe_loss(before: Counter[str], now: Counter[str], max_loss: float, unit
         f"source {name} goes from {before[name]:,} to {now[name]:,}" if name in now else f"source {name} is gone"
         for name in shrunk
     )
-    return f"has {now.total():,} {unit} where version {version} has {before.total():,}: {losses}."
+    has = counted(now.total(), unit.removesuffix("s"))
+    return f"has {has} where version {version} has {before.total():,}: {losses}."
 
 
 def refusal_of(loss: str) -> str:

@@ -29,6 +29,7 @@ from tracemill.recipe.connections import Connections
 from tracemill.recipe.schema import Recipe, Retention
 from tracemill.storage import Storage, documents, open_storage
 from tracemill.storage.hold import Holder, KeptOut, runs_kept_out
+from tracemill.wording import counted
 
 # What was written this recently may belong to a step that has not yet recorded its use of it.
 QUIET_SECONDS = 24 * 3600
@@ -92,7 +93,7 @@ def _account(pruning: _Pruning, rival: Holder | None, *, apply: bool, generation
         lines.append(f"{rival.name} is under way, so all generations and staged sources stay. Prune again after it.")
     verb = "Removed" if apply else "Would remove"
     for what, sizes in pruning.doomed.items():
-        lines.append(f"{verb} {what}: {len(sizes):,} files, {_size(sum(sizes.values()))}")
+        lines.append(f"{verb} {what}: {counted(len(sizes), 'file')}, {_size(sum(sizes.values()))}")
     if pruning.unused_generation_bytes and not generations:
         lines.append(
             f"Keeping {_size(pruning.unused_generation_bytes)} of unused generations; --generations removes them."

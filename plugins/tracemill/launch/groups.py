@@ -14,6 +14,7 @@ from tracemill.launch.plan.topology import Topology
 from tracemill.launch.preparation import Preparation
 from tracemill.launch.reach.hosts import Host
 from tracemill.launch.waiting import Waiting
+from tracemill.wording import counted
 
 
 class HostGroup:
@@ -57,7 +58,7 @@ class HostGroup:
             if not self._launchers:
                 self._launchers = self._new_launchers(waiting.stop)
         if replica >= len(self._launchers):
-            raise TracemillError(f"There are GPUs for only {len(self._launchers)} replicas now.")
+            raise TracemillError(f"There are GPUs for only {counted(len(self._launchers), 'replica')} now.")
         address = self._launchers[replica].ensure(waiting, revive)
         return replace(address, most_requests=self._hosts[0].most_requests(self.replicas))
 

@@ -6,6 +6,7 @@ from tracemill.dataset.runs.results import OutputCounts, ReplaySummary, Scores
 from tracemill.dataset.versions.manifest import Manifest
 from tracemill.model.spec import ModelSpec
 from tracemill.recipe.schema import Drift, Validate
+from tracemill.wording import counted
 
 _ENOUGH_TO_COMPARE = 100  # rows; fewer differ by chance
 _ENOUGH_SCORES = 20
@@ -26,20 +27,20 @@ def failed_gates(
     """`closed_because` says why the run ended early, if it did. `scores` is by source, and then by server session."""
     if total.pending and not closed_because:
         return [
-            f"{total.pending:,} selected prompts have no finished generation. Clear the failed chunks, or start "
-            "a new run; either generates only what is missing."
+            f"{counted(total.pending, 'selected prompt has', 'selected prompts have')} no finished generation. Clear "
+            "the failed chunks, or start a new run; either generates only what is missing."
         ]
     if total.pending and not total.rows:
         return [
             f"No prompt was finished before the run ended: {closed_because}. "
             "Run again, which goes on with the replies that were begun."
         ]
-    failures = list(_shares(gates, total, "rows"))
+    failures = list(_shares(gates, total))
     if len(sources) > 1:
         for name, counts in sources.items():
-            failures += _shares(gates, counts, f"rows of source {name}")
+            failures += _shares(gates, counts, f" of source {name}")
     failures += [
-        f"{count:,} rows fail the check {check}, whose policy is `fail`. Mend the cause, or set "
+        f"{counted(count, 'row fails', 'rows fail')} the check {check}, whose policy is `fail`. Mend the cause, or set "
         f"validate.checks.{check} to quarantine."
         for check, count in total.faults.items()
         if gates.policy(check) == "fail"
@@ -57,29 +58,36 @@ def failed_gates(
             failures += _drifts(gates.drift, previous, total, sources)
         failures += _falls(gates.drift.accuracy, previous, scores)
     if not total.published and total.low_score and not failures:
-        unscored = f" {total.scores.unscored:,} replies have no score." if total.scores.unscored else ""
+        count = total.scores.unscored
+        unscored = f" {counted(count, 'reply has', 'replies have')} no score." if count else ""
         failures.append(f"keep_replies leaves out every sound row.{unscored} Check the grader and reference_column.")
     if not total.published and not failures:
         failures.append(f"Every row is quarantined ({_faults(total)}), so there is nothing to publish.")
     return failures
 
 
-def _shares(gates: Validate, counts: OutputCounts, what: str) -> Iterator[str]:
+def _shares(gates: Validate, counts: OutputCounts, whose: str = "") -> Iterator[str]:
     rows = counts.rows
+
+    def so_many_are(part: int) -> str:
+        return f"{part:,} of {counted(rows, 'row')}{whose} ({part / rows:.0%}) {'is' if part == 1 else 'are'}"
+
     if rows and counts.faulty / rows > gates.max_quarantined:
         yield (
-            f"{counts.faulty:,} of {rows:,} {what} ({counts.faulty / rows:.0%}) are quarantined, over "
+            f"{so_many_are(counts.faulty)} quarantined, over "
             f"validate.max_quarantined ({gates.max_quarantined}): {_faults(counts)}. Mend the cause, raise the "
             "gate, or set that check to `keep`."
         )
     if rows and counts.truncated / rows > gates.max_truncated:
         failure = (
-            f"{counts.truncated:,} of {rows:,} {what} ({counts.truncated / rows:.0%}) are truncated, over "
+            f"{so_many_are(counts.truncated)} truncated, over "
             f"validate.max_truncated ({gates.max_truncated}). Raise sampling.max_new_tokens, which continues "
             "only those replies, or raise the gate."
         )
-        if "repetition" in counts.faults:
-            failure += f" But {counts.faults['repetition']:,} rows are loops, which need other sampling."
+        if loops := counts.faults.get("repetition"):
+            failure += (
+                f" But {counted(loops, 'row is a loop, which needs', 'rows are loops, which need')} other sampling."
+            )
         yield failure
 
 

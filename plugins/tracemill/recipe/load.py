@@ -15,6 +15,29 @@ from tracemill.errors import UsageError, suggestion
 from tracemill.recipe.schema import Recipe
 
 _MOST_VALUES = 100_000
+# Keys that other tools take with their sampling, by what to do instead. A near spelling would be the wrong advice.
+_OTHERS_SAMPLING = {
+    "Use max_new_tokens.": ("max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict"),
+    "Use max_total_tokens, which counts the prompt too.": ("max_length", "max_seq_len", "max_model_len"),
+    "Use samples.": ("n", "best_of", "num_return_sequences"),
+    "Use seed.": ("sampling_seed", "random_seed"),
+    "For greedy sampling, set temperature: 0.": ("do_sample", "greedy"),
+    "Use model.reasoning.": ("enable_thinking", "thinking", "reasoning"),
+    "Use model.template_kwargs.": ("reasoning_effort", "chat_template_kwargs"),
+    "A reply ends only where the model ends it, or at max_new_tokens. Take the key out.": (
+        *("stop", "stop_sequences", "stop_strings", "stop_regex", "stop_token_ids", "eos_token_id", "ignore_eos"),
+        *("min_tokens", "min_new_tokens", "min_length"),
+    ),
+    "tracemill stores every id of a reply, and no logprobs. Take the key out.": (
+        *("logprobs", "top_logprobs", "return_logprob", "skip_special_tokens", "no_stop_trim", "stream"),
+    ),
+    "tracemill doesn't constrain replies. Ask for the format in the prompt, and take the key out.": (
+        *("response_format", "json_schema", "regex", "ebnf", "grammar", "guided_json", "structured_outputs"),
+    ),
+    "tracemill doesn't support this way of sampling. Take the key out.": (
+        *("logit_bias", "bad_words", "no_repeat_ngram_size", "num_beams", "length_penalty", "typical_p", "top_a"),
+    ),
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -119,13 +142,20 @@ def _explain(detail: ErrorDetails, root: type[BaseModel]) -> tuple[str, str]:
             fields = _fields(fields.get(part))
     last = where.rpartition(".")[2]
     if detail["type"] == "extra_forbidden":
-        return where, f"unknown key. {suggestion(last, known)}"
+        return where, f"unknown key. {_advice_on(where) or suggestion(last, known)}"
     if detail["type"] == "missing":
         return where, "is required."
     if detail["type"] in ("model_type", "dict_type"):
         return where, "must be a mapping" + (f", such as {{{next(iter(fields))}: ...}}." if fields else ".")
     message = detail["msg"].removeprefix("Value error, ").replace("Input should", "must")
     return where, message if message.endswith("?") else f"{message}."
+
+
+def _advice_on(where: str) -> str | None:
+    *sections, key = where.split(".")
+    if sections[-1:] != ["sampling"]:
+        return None
+    return next((advice for advice, keys in _OTHERS_SAMPLING.items() if key in keys), None)
 
 
 def _fields(annotation: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tracemill.errors import UsageError
 from tracemill.recipe import Source
 from tracemill.recipe.presets import PRESETS
+from tracemill.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ def _of_default_split(names: list[str], label: str, benchmark: bool) -> Chosen:
             f"Source {label} has files of several splits, such as {held_out[0]}. Set `split` to one of: "
             f"{', '.join(present)}; or `split: {EVERY_SPLIT}` to read every file."
         )
-    more = f" or {len(held_out) - 1} more files" if len(held_out) > 1 else ""
+    more = f" or {counted(len(held_out) - 1, 'more file')}" if len(held_out) > 1 else ""
     log.warning("%s: reading the training split, and not %s%s", label, held_out[0], more)
     return Chosen([name for name in names if splits[name] <= {"train"}], has_split=True)
 

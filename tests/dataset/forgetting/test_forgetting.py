@@ -230,7 +230,7 @@ def test_a_row_that_was_never_published_can_be_forgotten(project, only_in):
     else:
         name = "1"
         generate(project.planned(), 0)
-    assert "Removed 1 stored replies" in apply(project, ids=[name])
+    assert "Removed 1 stored reply," in apply(project, ids=[name])
     project.run()
     assert len(project.rows()) == 1 and not holders(project.storage, "Zebulon")
 

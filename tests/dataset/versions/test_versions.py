@@ -139,7 +139,7 @@ def shift_the_mask_and_fix_the_checksum(version):
         (lambda version: (version / "data/train-9.parquet").touch(), "data/train-9.parquet is not in the manifest"),
         (lambda version: edit_manifest(version, lambda m: m["counts"].update(published=6)), "data/ holds 5 rows"),
         (lambda version: edit_manifest(version, lambda m: m["counts"].update(read=6)), "counts.read is not"),
-        (shift_the_mask_and_fix_the_checksum, "5 rows don't run from a prompt to generated ids"),
+        (shift_the_mask_and_fix_the_checksum, "in 5 rows, the mask doesn't run from a prompt to generated ids"),
     ],
 )
 def test_verify_catches(project, damage, message):

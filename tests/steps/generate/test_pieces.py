@@ -15,9 +15,13 @@ from tracemill.dataset import journal
 from tracemill.dataset.journal import unfinished
 from tracemill.dataset.runs.closing import BudgetWatch, close_run
 from tracemill.dataset.runs.progress import all_progress
+from tracemill.dataset.runs.results import OutputCounts, Plan
 from tracemill.dataset.sessions import run_sessions
+from tracemill.dataset.versions.reader import open_version
 from tracemill.errors import FatalError, TracemillError, UsageError
+from tracemill.steps.pipeline import run_recipe
 from tracemill.steps.run import current_run
+from tracemill.steps.validate.bias import length_bias
 from tracemill.storage import LocalStorage
 from tracemill.web import render_report
 
@@ -273,7 +277,7 @@ def test_an_early_end_keeps_what_is_in_flight_and_says_how_the_version_leans(slo
     end_early(project.prompts([*questions(6), *long_prompts(2, 3900, 6)]), server, 1500).result()
     manifest, run = project.manifest, current_run(project.storage, None)
     assert (manifest.counts.published, manifest.counts.pending, server.running) == (6, 2, {})
-    assert manifest.spending.unfinished == stored_tokens(project) > 1000
+    assert manifest.spending.unfinished == stored_tokens(project) > 1000 and "long replies" not in manifest.length_bias
     card = project.storage.get(f"versions/{manifest.version}/README.md").decode()
     for text in (cli("show", project.recipe.uri), card, render_report(run.folder, run.settings)):
         assert "leans towards short replies: beside its 6 rows, 2 replies were begun" in text
@@ -281,6 +285,39 @@ def test_an_early_end_keeps_what_is_in_flight_and_says_how_the_version_leans(slo
     project.run()
     project.assert_matches(server.replies, 8)
     assert project.manifest.length_bias is None and wasted(server) <= 2 * 250
+
+
+def test_at_a_budgets_end_the_tokens_that_were_on_their_way_count_as_lost(slow):
+    project, server = slow()
+    project.prompts([*questions(2), *long_prompts(16, 3900, 2)]).set(budget={"time": "1h"})
+    end_early(project, server, 16 * 350).result()  # three quarters of the way to each reply's next piece
+    spending = project.manifest.spending
+    never_arrived = server.generated - spending.published - spending.unfinished
+    assert never_arrived > 0 and spending.lost > 0
+    assert abs(spending.lost - never_arrived) <= 16 * 100
+
+
+def test_a_trial_has_not_paid_for_the_other_rows_of_a_full_run(project, server):
+    project.prompts(questions(30)).run()
+    outcome = run_recipe(project.recipe, trial=3)
+    spending = open_version(f"{project.recipe.uri}/{outcome.folder}").manifest.spending
+    assert len(server.ledger) == 30 and spending.total == spending.published + spending.preflight
+    assert "published" not in str(spending)
+
+
+@pytest.mark.parametrize(
+    ("pending", "begun", "said"),
+    [
+        (1, 1, "It leans towards short replies: beside its 6 rows, 1 reply was begun"),
+        (50, 0, "It leans towards long replies"),
+        (50, 8, "Its replies' lengths are no fair sample, and may be off either way"),
+        (500, 8, "It leans towards short replies"),
+    ],
+)
+def test_a_partial_version_leans_one_way_at_most(pending, begun, said):
+    plan = Plan(sources={}, selection=[], chunks=[], journals=[], long_first=100)
+    notice = length_bias(plan, OutputCounts(published=6, pending=pending), begun)
+    assert notice.startswith(said) and notice.count("leans") <= 1
 
 
 def test_every_token_is_accounted_for(project, server):
@@ -291,7 +328,7 @@ def test_every_token_is_accounted_for(project, server):
     project.set(sampling={"max_new_tokens": 100}).run()
     project.set(sampling={"max_new_tokens": 2000}).run()
     spending, run = project.manifest.spending, current_run(project.storage, None)
-    assert spending.total - spending.preflight - spending.replay == server.generated
+    assert spending.total - spending.preflight == server.generated and spending.replay > 0
     assert set(spending.quarantined) == {"reasoning_unclosed"} and min(spending.unused, spending.preflight) > 0
     assert f"Tokens paid for: {spending.total:,} (" in cli("show", project.recipe.uri)
     assert "Quarantined as reasoning_unclosed" in render_report(run.folder, run.settings)

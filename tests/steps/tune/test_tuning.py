@@ -132,7 +132,7 @@ def test_a_run_from_the_form_goes_on_with_the_best_setting_in_every_later_task(l
     outcome = conclude(later)
     assert slots_of(project)[-1] == 8 and len(project.rows()) == 40
     spending = project.manifest.spending
-    assert spending.published > 0.99 * (spending.total - spending.preflight - spending.replay)
+    assert spending.published > 0.99 * (spending.total - spending.preflight)
     assert "Tuning" not in text_in(project.storage.get(f"{outcome.folder}/report.html").decode())
     assert project.run().kind == "unchanged"
 

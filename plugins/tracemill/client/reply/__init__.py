@@ -74,6 +74,10 @@ class Replier:
             if work.growing and work.growing.finish_reason == "stop":
                 error = f"{PARSER_AWAY} ({error}). The reply is kept, and the next run only parses its calls"
             return work.without_reply("failed", error)
+        except BaseException:  # it is cancelled or paused, or its chunk fails
+            if work.growing:
+                store.tokens_cut_off += work.growing.lost_tokens
+            raise
 
     async def _keep_trying(self, work: _Work) -> Reply:
         retries = Retries(work.request, self._pool, self._history, self._outage_timeout)

@@ -61,6 +61,7 @@ class PieceStore:
         self._growing = growing
         self._stored = stored
         self.tokens_received = 0
+        self.tokens_cut_off = 0  # lost on the way to replies that were then left unfinished
         self.arrivals: list[Arrival] = []  # until the step takes them
         self.is_pausing = False  # set it to have each reply leave at its next piece
         self.streams = 0  # replies of which a server may hold tokens that we don't have

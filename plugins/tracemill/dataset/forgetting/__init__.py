@@ -25,6 +25,7 @@ from tracemill.recipe.connections import Connections
 from tracemill.storage import Storage, StorageError, open_storage
 from tracemill.storage.dry import DryStorage
 from tracemill.storage.hold import runs_kept_out
+from tracemill.wording import counted
 
 _WITHOUT_PROMPTS = ("settings.json", "outcome.json", "announced-")  # of a run's files
 
@@ -98,7 +99,7 @@ def _forget(
         storage.sweep()
         scratch.sweep_folders()  # a killed publish leaves a shard there
     verb = "Removed" if apply else "Would remove"
-    yield f"{verb} {replies.unshared:,} stored replies, and {len(leftovers):,} scratch files."
+    yield f"{verb} {counted(replies.unshared, 'stored reply')}, and {counted(len(leftovers), 'scratch file')}."
     yield from _old_copies(storage, apply)
     yield from remarks
 

@@ -1,5 +1,6 @@
 """Ending a run early: its budget is spent, or someone has said `tracemill finish`."""
 
+import math
 from datetime import UTC, datetime, time, timedelta
 
 import msgspec
@@ -67,6 +68,19 @@ class BudgetWatch:
         if self._until and datetime.now(UTC) >= self._until:
             return f"it is {limits.until} UTC, the budget's end"
         return None
+
+
+def seconds_until_spent(limits: Budget, started: datetime, tokens: int, tokens_per_second: float) -> float:
+    """When the budget will end a run that has made so many tokens. Infinite if it won't."""
+    now = datetime.now(UTC)
+    seconds = [math.inf]
+    if limits.tokens and tokens_per_second:
+        seconds.append((limits.tokens - tokens) / tokens_per_second)
+    if limits.time:
+        seconds.append(limits.time - (now - started).total_seconds())
+    if limits.until:
+        seconds.append((_next(limits.until, started) - now).total_seconds())
+    return max(0, min(seconds))
 
 
 def _next(time_of_day: str, after: datetime) -> datetime:

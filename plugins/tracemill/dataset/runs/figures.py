@@ -1,5 +1,7 @@
 """Figures in the words that people would use."""
 
+from tracemill.wording import counted
+
 
 def duration(seconds: float) -> str:
     if seconds < 100:
@@ -15,6 +17,14 @@ def roughly(value: float) -> str:
     """To two digits, since an estimate has no more."""
     rounded = float(f"{value:.2g}")
     return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:g}"
+
+
+def how_far(done: int, total: int, tokens: int, tokens_per_second: float) -> str:
+    """`tokens` include those of the replies in flight. Between two pieces from a slow server there may be no rate."""
+    text = f"{done:,} of {total:,} done, {counted(tokens, 'token')}"
+    if tokens_per_second:
+        text += f", {roughly(tokens_per_second)} tokens/s"
+    return text
 
 
 def change(difference: float, decimals: int = 0, unit: str = "") -> str:

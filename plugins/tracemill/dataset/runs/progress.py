@@ -1,5 +1,6 @@
 """What a run's chunks tell each other, and anyone watching, through small files."""
 
+import logging
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,6 +16,25 @@ from tracemill.storage.hold import has_lapsed
 
 SHARE_SECONDS = 2.0  # how often a chunk writes its progress and reads the others'
 TIMELINE_SECONDS = 5
+_LEAST_LOG_SECONDS = 15.0
+_MOST_LOG_SECONDS = 300.0
+
+progress_log = logging.getLogger("tracemill.progress")  # for lines that only say that something is still going on
+
+
+class Seldom:
+    """When to log a line of progress: soon at first, and ever more rarely while the work lasts."""
+
+    def __init__(self) -> None:
+        self._began = time.monotonic()
+        self._due = self._began + _LEAST_LOG_SECONDS
+
+    def is_due(self) -> bool:
+        now = time.monotonic()
+        if now < self._due:
+            return False
+        self._due = now + min(now - self._began, _MOST_LOG_SECONDS)
+        return True
 
 
 class ServerState(msgspec.Struct, frozen=True):
@@ -35,13 +55,13 @@ class ChunkProgress(msgspec.Struct):
     slots: int = 0  # how many requests its servers should hold
     demand: int = 0  # how many requests it could have in flight
     unbegun: int = 0  # conversations
-    tokens_per_second: float = 0
-    conversations_per_second: float = 0
+    cut_off_tokens: int = 0  # lost on the way to replies that it has left unfinished, which have no record to say so
     servers: list[ServerState] = []
     # In all attempts:
     began: float = 0
     tokens: int = 0
     finished_tokens: int = 0  # of the conversations that are done
+    longest_tokens: int = 0  # of one of those
     request_seconds: float = 0
     kept_tokens: int = 0  # of the finished replies that pass the checks
     wasted_tokens: int = 0  # of the others, and those lost on the way to any

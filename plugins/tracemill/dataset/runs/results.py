@@ -8,6 +8,7 @@ import msgspec
 
 from tracemill.dataset.runs.figures import duration, roughly
 from tracemill.recipe.sampling import Sampling
+from tracemill.wording import counted
 
 
 class Example(msgspec.Struct, frozen=True):
@@ -213,7 +214,7 @@ class ReplaySummary(msgspec.Struct, frozen=True):
     def __str__(self) -> str:
         text: str = self.status
         if self.rows:
-            text += f" ({self.rows:,} rows, {self.tokens:,} tokens, worst distance {self.worst:.2g})"
+            text += f" ({counted(self.rows, 'row')}, {counted(self.tokens, 'token')}, worst distance {self.worst:.2g})"
         if self.sessions:
             text += f" in sessions {', '.join(self.sessions)}"
         if self.skipped and self.rows:
@@ -233,7 +234,7 @@ class Spending(msgspec.Struct, frozen=True):
     unfinished: int  # stored, for the next run to go on from
     lost: int  # to interruptions. What a server had made and not yet sent is estimated.
     preflight: int
-    replay: int  # read again and scored, which costs far less than generating
+    replay: int  # only read again and scored, which costs far less than generating. So they are no part of the total.
     low_score: int = 0
 
     @property
@@ -248,7 +249,6 @@ class Spending(msgspec.Struct, frozen=True):
             "kept for the next run": self.unfinished,
             "lost to interruptions": self.lost,
             "preflight": self.preflight,
-            "replay": self.replay,
         }
         return {name: tokens for name, tokens in named.items() if tokens or name == "published"}
 
@@ -257,7 +257,9 @@ class Spending(msgspec.Struct, frozen=True):
         return sum(self.parts.values())
 
     def __str__(self) -> str:
-        return f"{self.total:,} ({', '.join(f'{tokens:,} {name}' for name, tokens in self.parts.items())})"
+        names = {"published": "in rows that pass"}  # a trial publishes none of them
+        parts = [f"{tokens:,} {names.get(name, name)}" for name, tokens in self.parts.items()]
+        return f"{self.total:,} ({', '.join(parts)})"
 
 
 class Validation(msgspec.Struct, frozen=True):
@@ -310,7 +312,7 @@ class Projection(msgspec.Struct, frozen=True):
         if self.gpu_hours:
             time += f" ({_span(*map(roughly, self.gpu_hours))} {self.unit}s)"
         return (
-            f"{self.prompts:,} prompts, about {tokens} generated tokens, {time}, "
+            f"{counted(self.prompts, 'prompt')}, about {tokens} generated tokens, {time}, "
             f"{roughly(self.bytes / 1e6)} MB of storage, {self.truncated:.1%} truncated."
         )
 

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from tracemill.dataset.runs.usage import Limit
+from tracemill.wording import counted
 
 TUNING = "tuning.json"
 
@@ -106,7 +107,7 @@ class Tuning(msgspec.Struct, frozen=True):
         rows: list[list[str | int]] = []
         for each in self.ranked:
             assert each.measured
-            limit = each.limit.in_words + (f", {each.retractions:,} retractions" if each.retractions else "")
+            limit = each.limit.in_words + (f", {counted(each.retractions, 'retraction')}" if each.retractions else "")
             rate, measured, context = (round(each.rate), round(each.measured.rate), round(each.measured.context))
             rows.append([each.number, str(each.setting), rate, str(each.gain or ""), measured, context, limit])
         return rows

@@ -10,6 +10,7 @@ import msgspec
 
 from tracemill.dataset.runs.figures import roughly
 from tracemill.recipe import Recipe
+from tracemill.wording import counted
 
 _LEAST_BUSY_SHARE = 0.1  # of the tokens. With fewer, the servers were full for too short a time to tell a rate.
 
@@ -166,7 +167,7 @@ def _limit_in_words(usage: Usage, recipe: Recipe, flags: dict[str, Any]) -> str:
         return "The server's figures don't tell what limits it."
     sentence = f"The limit is {limit.in_words}, {usage.seconds[limit] / usage.busy_seconds:.0%} of the time"
     if limit is Limit.POOL:
-        sentence += f", with {usage.retractions:,} retraction{'' if usage.retractions == 1 else 's'}"
+        sentence += f", with {counted(usage.retractions, 'retraction')}"
     return f"{sentence}. {_remedy(limit, recipe, flags, has_gpus=any(span.gpus for span in usage.spans))}"
 
 

@@ -15,6 +15,7 @@ from tracemill.dataset.versions.public import is_public_copy
 from tracemill.dataset.versions.reader import Version
 from tracemill.storage import Missing
 from tracemill.storage.tables import from_parquet, values
+from tracemill.wording import counted
 
 # The field of the manifest's counts that says how many rows a folder has.
 _COUNTED = {
@@ -58,7 +59,7 @@ def verify(version: Version) -> list[str]:
     if counts.read != counts.selected + counts.duplicate + counts.filtered + counts.rejected:
         problems.append("counts.read is not selected + duplicate + filtered + rejected")
     if doubled := sum(count > 1 for count in tally.ids.values()):
-        problems.append(f"{doubled:,} row ids occur more than once")
+        problems.append(f"{counted(doubled, 'row id occurs', 'row ids occur')} more than once")
     listed = {"manifest.json", "README.md", *(file.path for file in manifest.files)}
     return problems + [f"{key} is not in the manifest" for key in version.stored_sizes() if key not in listed]
 
@@ -81,7 +82,7 @@ def _file_problems(version: Version, file: File, tally: _Tally) -> Iterator[str]
         table = from_parquet(stream, f"{version.uri}/{file.path}", ["source"] if folder in _LISTS else _COLUMNS)
     tally.rows[folder] += len(table)
     if len(table) != file.rows:
-        yield f"{file.path} has {len(table):,} rows, and the manifest says {file.rows}"
+        yield f"{file.path} has {counted(len(table), 'row')}, and the manifest says {file.rows}"
     if folder not in _LISTS:
         tally.ids.update(table["id"].to_pylist())
         tally.prompts.update(map(hash, zip(values(table["source"]), values(table["conversation_id"]), strict=True)))
@@ -94,9 +95,9 @@ def _count_problems(manifest: Manifest, tally: _Tally) -> Iterator[str]:
     rows = tally.rows + Counter(duplicates=unlisted_duplicates(manifest))
     for folder, name in _COUNTED.items():
         if getattr(counts, name) != rows[folder]:
-            yield f"counts.{name} is {getattr(counts, name):,}, but {folder}/ holds {rows[folder]:,} rows"
+            yield f"counts.{name} is {getattr(counts, name):,}, but {folder}/ holds {counted(rows[folder], 'row')}"
     if len(tally.prompts) != counts.selected - counts.pending - manifest.statistics.shared_prompts:
-        yield f"rows come from {len(tally.prompts):,} prompts, not from selected less pending"
+        yield f"rows come from {counted(len(tally.prompts), 'prompt')}, not from selected less pending"
 
 
 def _row_problems(table: pa.Table, manifest: Manifest) -> Iterator[str]:
@@ -116,8 +117,8 @@ def _row_problems(table: pa.Table, manifest: Manifest) -> Iterator[str]:
     too_low = np.minimum.reduceat(ids, starts) < 0
     too_high = np.maximum.reduceat(ids, starts) >= manifest.model["vocab_size"]
     wrong = {
-        "have token counts that disagree with their ids and mask": wrong_output | wrong_prompt,
-        "don't run from a prompt to generated ids": (mask[starts] != 0) | (mask[ends - 1] != 1),
-        "hold ids outside the vocabulary": too_low | too_high,
+        "the token counts disagree with the ids and the mask": wrong_output | wrong_prompt,
+        "the mask doesn't run from a prompt to generated ids": (mask[starts] != 0) | (mask[ends - 1] != 1),
+        "there are ids outside the vocabulary": too_low | too_high,
     }
-    yield from (f"{int(rows.sum()):,} rows {what}" for what, rows in wrong.items() if rows.any())
+    yield from (f"in {counted(int(rows.sum()), 'row')}, {what}" for what, rows in wrong.items() if rows.any())

@@ -106,7 +106,8 @@ class Supervisor:
             if self._command.follows is not None:  # only the head restarts a server of several processes
                 return self._explain(f"{happened}.", trouble)
             if restarts >= self._command.max_restarts:
-                return self._explain(f"{happened}, after {restarts} restarts without progress.", trouble)
+                noun = "restart" if restarts == 1 else "restarts"
+                return self._explain(f"{happened}, after {restarts} {noun} without progress.", trouble)
             self._write_log(f"tracemill: {happened}; restarting it\n".encode())
             self._update(restarts=restarts + 1)
 

@@ -12,6 +12,7 @@ from tracemill.launch.plan.parallel import first_gpu, layout, number
 from tracemill.launch.plan.process import Origin, PlannedProcess
 from tracemill.launch.plan.sizing import Sizing, size_for
 from tracemill.model.spec import ModelSpec
+from tracemill.wording import counted
 
 _FEW_REPLIES = 8  # of full length. Most replies are far shorter, so more run at once.
 _USUAL_FRACTION = 0.85
@@ -106,7 +107,8 @@ def _on_gpus(demand: Demand, process: PlannedProcess, sharers: int) -> Fit:
         return unchecked("CUDA_VISIBLE_DEVICES names a MIG slice")
     wanted = layout(flags).on_this_host
     if len(process.gpus) < wanted:
-        needs = f"The launch flags need {first_gpu(flags) + wanted} GPUs, and {len(process.visible_gpus)} are visible."
+        visible = counted(len(process.visible_gpus), "is visible", "are visible")
+        needs = f"The launch flags need {counted(first_gpu(flags) + wanted, 'GPU')}, and {visible}."
         return Fit(problems=[f"{needs} Lower tp_size or the replicas, or check CUDA_VISIBLE_DEVICES."])
     if memory := memory_of(demand.size, process):
         return _against_memory(demand, process, memory, sharers)
@@ -172,7 +174,7 @@ def _replies_at_once(demand: Demand, process: PlannedProcess, pool: int) -> tupl
     leaves = f"That leaves a KV pool of {size}" if pools == 1 else f"That leaves {pools} KV pools of {size} each"
     if not replies:
         return 0, f"{leaves}, and not one reply of {length:,} tokens fits."
-    sentence = f"{leaves}, for {replies:,} {'reply' if replies == 1 else 'replies'} of {length:,} tokens at once."
+    sentence = f"{leaves}, for {counted(replies, 'reply')} of {length:,} tokens at once."
     slots = int(number(process.in_force, "max_running_requests")) * spread.replicas
     if 0 < slots < replies:
         sentence += f" max_running_requests lets {slots:,} run."

@@ -17,6 +17,7 @@ from tracemill.sources.rows import column_name
 from tracemill.sources.shapes.companions import OPTION_LISTS, PASSAGES, lettered, option_columns
 from tracemill.sources.shapes.detect import PROMPT_COLUMNS
 from tracemill.sources.shapes.found import Found
+from tracemill.wording import counted
 
 Use = Literal["prompt", "answer", "label", "ignored", "unused"]
 
@@ -242,7 +243,10 @@ class Columns:
         prompts = len(self._first)
         for name, sighting in self._sightings.items():
             if self._missing[name] > self._filled[name] / 2:
-                yield name, f"has a telling name, and {self._missing[name]:,} prompts lack its text"
+                yield (
+                    name,
+                    f"has a telling name, and {counted(self._missing[name], 'prompt lacks', 'prompts lack')} its text",
+                )
             elif name in self._with_tools:
                 yield name, "holds tools, which the model would not be offered"
             elif self._is_a_system_prompt(name):
@@ -252,7 +256,10 @@ class Columns:
                 is_text = not all(re.fullmatch(r"[\W\d]*|true|false|[^\s\d]*\d\S*", text, re.I) for text in texts)
                 by_prose = self._differing_in_prose[name] >= max(1, rows / 100)
                 if by_prose or (count >= max(3, 0.8 * (rows - 1)) and (is_text or prompts == 1)):
-                    yield name, f"is all that sets {count:,} rows apart from an earlier one with the same prompt"
+                    yield (
+                        name,
+                        f"is all that sets {counted(count, 'row')} apart from an earlier one with the same prompt",
+                    )
 
     def _is_a_system_prompt(self, name: str) -> bool:
         return self._like_a_system[name] > self._looked_into[name] / 2

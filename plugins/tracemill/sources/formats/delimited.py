@@ -9,6 +9,7 @@ from typing import NamedTuple, TextIO
 
 from tracemill.sources.formats.text import FENCE, STRAY_BYTES, UNDECODABLE, lines
 from tracemill.sources.rows import MAX_ROW_CHARS, TOO_LARGE, IsHeader, Row, Unreadable, column_name
+from tracemill.wording import counted
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
@@ -51,7 +52,9 @@ def table_rows(header: list[str], records: Iterator[Record], open_ended: bool) -
         elif not any(cells) or FENCE.fullmatch("".join(cells)) or _repeats(header, cells):
             continue
         elif not open_ended and any(cells[len(header) :]):
-            yield Row(number, problem=f"it has {len(cells)} cells under {len(header)} columns; quote its text")
+            yield Row(
+                number, problem=f"it has {len(cells)} cells under {counted(len(header), 'column')}; quote its text"
+            )
         elif any(not cell.isascii() and UNDECODABLE.search(cell) for cell in cells):
             yield Row(number, problem=STRAY_BYTES)
         else:

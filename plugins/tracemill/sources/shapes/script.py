@@ -12,6 +12,7 @@ from tracemill.recipe.presets import BEGIN_MIDWAY
 from tracemill.sources.rows import MOST_MESSAGES, BadRow
 from tracemill.sources.shapes.found import Found
 from tracemill.sources.shapes.messages import Flawed, WorkedExample
+from tracemill.wording import counted
 
 # Each turn that the model writes is a request that holds all the turns before it.
 MOST_TURNS = 400
@@ -141,7 +142,8 @@ def _results_first(calls: tuple[ToolCall, ...], others: list[Message]) -> list[M
     """One result for each call, in the calls' order, and then the other messages."""
     results = [message for message in others if message.role == "tool"]
     if len(results) != len(calls):
-        raise BadRow(f"a turn has {len(calls)} tool calls and {len(results)} results; `turns: first` can use it")
+        has = f"{counted(len(calls), 'tool call')} and {counted(len(results), 'result')}"
+        raise BadRow(f"a turn has {has}; `turns: first` can use it")
     by_id = {result.tool_call_id: result for result in results}
     if len(by_id) == len(calls) and set(by_id) == {call.id for call in calls}:
         results = [by_id[call.id] for call in calls]

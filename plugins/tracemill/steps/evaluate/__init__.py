@@ -30,6 +30,7 @@ from tracemill.steps.prepare import prepare
 from tracemill.steps.run import Run
 from tracemill.steps.stage import stage
 from tracemill.storage import open_storage
+from tracemill.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def evaluate(recipe: Recipe, order: Order, connections: Connections, stop: threa
 
     def measure(number: int, seconds: float) -> tuple[Measured, Evaluation]:
         """Its figures are stored at once, since the next start may fail."""
-        log.info("Evaluating %s on %s prompts", entrants[number].path, f"{len(prompts):,}")
+        log.info("Evaluating %s on %s", entrants[number].path, counted(len(prompts), "prompt"))
         measured = setups[number].use(partial(_measure, run, prompts, seconds))
         evaluation = summary(run, staged, version, entrants[number], measured)
         log.info("Stored in %s", store_evaluation(storage, evaluation))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tracemill.dataset.evaluations import Acceptance, Evaluation
 from tracemill.steps.evaluate.intervals import quotient
+from tracemill.wording import table_lines
 
 _ORIGINS = {"validation": "validation split", "unused": "unused rows"}
 
@@ -66,9 +67,6 @@ def _cells(name: str, figure: Acceptance) -> list[str]:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    if not rows:
-        return
-    yield ""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    for name, *figures in (header, *rows):
-        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]).rstrip()
+    if rows:
+        yield ""
+        yield from table_lines(header, rows, figures=True)

@@ -14,6 +14,7 @@ from tracemill.dataset.runs.folder import RunFolder
 from tracemill.errors import FatalError
 from tracemill.steps.run import Run
 from tracemill.storage import Storage
+from tracemill.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +58,8 @@ async def replay(run: Run, folder: str, pool: Pool, in_a_hurry: bool) -> None:
         return
     worst, sessions = max(off, key=lambda result: result.distance), sorted({made_by[result.record] for result in off})
     news = (
-        f"Replay: {len(off)} of {len(results)} stored replies score up to {worst.distance:.3f} off their generation, "
-        f"over the tolerance of {worst.limit(settings.tolerance):.2g}."
+        f"Replay: {len(off)} of {counted(len(results), 'stored reply scores', 'stored replies score')} up to "
+        f"{worst.distance:.3f} off their generation, over the tolerance of {worst.limit(settings.tolerance):.2g}."
     )
     stops = settings.on_mismatch == "fail" and not run.settings.trial  # a trial's gates only warn
     if not (stops and proof.confirms_a_mismatch(settings.tolerance)):

@@ -9,9 +9,9 @@ from typing import Literal
 import msgspec
 
 from tracemill.dataset.records import Prompt, Trace
-from tracemill.dataset.runs.figures import duration
+from tracemill.dataset.runs.figures import how_far
 from tracemill.dataset.runs.folder import RunFolder
-from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, chunk_progress
+from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, Seldom, chunk_progress, progress_log
 from tracemill.dataset.runs.results import Chunk
 from tracemill.model.chat import Chat
 from tracemill.recipe.sampling import Sampling
@@ -19,8 +19,6 @@ from tracemill.web.rows.samples import Quota, Samples, sample_of
 from tracemill.web.rows.shown import ShownRow
 
 log = logging.getLogger(__name__)
-
-_LOG_SECONDS = 15.0
 
 
 class Reporter:
@@ -34,9 +32,8 @@ class Reporter:
         self.progress = chunk_progress(run, chunk.index) or ChunkProgress(chunk.index)
         # In this attempt:
         self._began: float | None = None
-        self._last_logged = 0.0
+        self._seldom = Seldom()
         self._tokens = 0
-        self._conversations = 0
         self._quota = Quota(each=2)
         self._samples: list[ShownRow] = []
         self._samples_saved = 0
@@ -57,7 +54,7 @@ class Reporter:
     def begin(self, slots: int) -> None:
         if not self.has_begun:
             self._began = time.monotonic()
-            self._last_logged = self._began
+            self._seldom = Seldom()
         if not self.progress.began:
             self.progress.began = time.time()
         self.progress.slots = slots
@@ -87,17 +84,10 @@ class Reporter:
     def conversation_done(self, source: str, tokens: int) -> None:
         self.progress.left[source] -= 1
         self.progress.finished_tokens += tokens
-        self._conversations += 1
+        self.progress.longest_tokens = max(self.progress.longest_tokens, tokens)
 
     def save(self, state: Literal["running", "done", "failed"], error: str | None = None) -> None:
-        progress = msgspec.structs.replace(
-            self.progress,
-            state=state,
-            error=error,
-            updated=time.time(),
-            tokens_per_second=self._per_second(self._tokens),
-            conversations_per_second=self._per_second(self._conversations),
-        )
+        progress = msgspec.structs.replace(self.progress, state=state, error=error, updated=time.time())
         self._run.write(f"progress/{self._chunk.index:05d}.json", progress)
         samples = list(self._samples)  # a copy, since another thread may add one meanwhile
         if len(samples) > self._samples_saved:
@@ -105,20 +95,10 @@ class Reporter:
             self._samples_saved = len(samples)
 
     def log(self, periodic: bool) -> None:
-        """A periodic line is left out if the last one is recent."""
-        if not self.has_begun:
+        """A periodic line is left out if the last one is recent. Chunks overlap, so only the run has a time left."""
+        if self._began is None or (periodic and not self._seldom.is_due()):
             return
-        if periodic and time.monotonic() - self._last_logged < _LOG_SECONDS:
-            return
-        self._last_logged = time.monotonic()
         label = self._chunk.label.partition(":")[0]
-        done = self._total - self.left
-        line = f"{label}: {done:,} of {self._total:,} done, {self._per_second(self._tokens):,.0f} tokens/s"
-        if self.left and self._conversations:
-            line += f", about {duration(self.left / self._per_second(self._conversations))} left"
-        log.info("%s", line)
-
-    def _per_second(self, count: int) -> float:
-        if self._began is None:
-            return 0.0
-        return count / max(1e-3, time.monotonic() - self._began)
+        rate = self._tokens / max(1e-3, time.monotonic() - self._began)
+        figures = how_far(self._total - self.left, self._total, self.progress.tokens, rate)
+        (progress_log if periodic else log).info("%s: %s", label, figures)

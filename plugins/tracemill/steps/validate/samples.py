@@ -17,6 +17,7 @@ from tracemill.storage import Storage
 from tracemill.web.rows.files import LOW_SCORE_REASON
 from tracemill.web.rows.samples import NO_SCORE_REASON, Quota, Samples, sample_of
 from tracemill.web.rows.shown import ShownRow
+from tracemill.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -59,23 +60,23 @@ def _show_unscored(
 ) -> list[ShownRow]:
     """A few replies to which a grader gave no score. Logs how they end too, so that the user can see why."""
     samples = []
-    for source, counted in conversations.items():
-        if not counted.unscored:
+    for source, counts in conversations.items():
+        if not counts.unscored:
             continue
         lines = []
-        for source_id, mode, reference, record in counted.unscored:
+        for source_id, mode, reference, record in counts.unscored:
             trace = journal.read_traces(storage, record.file)[record.id]
             answer = read_reply(chat().of(mode), trace).message().content
             ending = answer.strip()[-_REPLY_CHARACTERS:]
             against = f", with the reference {reference.strip()[-_REFERENCE_CHARACTERS:]!r}," if reference else ""
             lines.append(f"  row {source_id}{against} ends {ending!r}")
             samples.append(sample_of(chat(), trace, source_id=source_id, reasons=(NO_SCORE_REASON,)))
-        scores = sum(counted.scores.values(), Scores())
+        scores = sum(counts.scores.values(), Scores())
         log.warning(
-            "%s: %s of %s replies have no score, and the accuracy leaves them out. For example:\n%s",
+            "%s: %s of %s no score, and the accuracy leaves them out. For example:\n%s",
             source,
             f"{scores.unscored:,}",
-            f"{scores.replies:,}",
+            counted(scores.replies, "reply has", "replies have"),
             "\n".join(lines),
         )
     return samples

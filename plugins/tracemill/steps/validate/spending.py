@@ -10,7 +10,9 @@ import pyarrow as pa
 
 from tracemill.dataset.conversation import Rules
 from tracemill.dataset.records import Generation
+from tracemill.dataset.runs.progress import all_progress
 from tracemill.dataset.runs.results import Spending
+from tracemill.steps.run import Run
 from tracemill.storage.tables import among
 
 
@@ -33,7 +35,9 @@ class Ledger:
     The notes are arrays, since there may be a million.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, run: Run) -> None:
+        self._is_trial = bool(run.settings.trial)
+        self._cut_off = sum(chunk.cut_off_tokens for chunk in all_progress(run.folder))
         self._ids = array("Q")
         self._tokens = array("i")
         self._lost = array("i")
@@ -70,13 +74,15 @@ class Ledger:
 
         made_ids, made_rows = np.unique(made["id"].to_numpy(), return_index=True)
         not_noted = made_rows[~among(made_ids, noted_ids)]
+        if self._is_trial:  # it may reuse a full run's replies, whose other prompts are still selected
+            not_noted = not_noted[:0]
         return Spending(
             published=tokens[_PUBLISHED],
             quarantined={use.reason: count for use, count in tokens.most_common() if use.reason and count},
             unused=tokens[_UNUSED] + int(made["output_tokens"].to_numpy()[not_noted].sum()),
             discarded=discarded,
             unfinished=tokens[_UNFINISHED] + unfinished,
-            lost=int(np.asarray(self._lost)[once].sum()),
+            lost=int(np.asarray(self._lost)[once].sum()) + self._cut_off,
             preflight=preflight,
             replay=replay,
             low_score=tokens[_LOW_SCORE],
