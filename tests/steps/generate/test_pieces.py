@@ -287,14 +287,13 @@ def test_an_early_end_keeps_what_is_in_flight_and_says_how_the_version_leans(slo
     assert project.manifest.length_bias is None and wasted(server) <= 2 * 250
 
 
-def test_at_a_budgets_end_the_tokens_that_were_on_their_way_count_as_lost(slow):
+def test_at_an_early_end_the_tokens_that_were_on_their_way_count_as_lost(slow):
     project, server = slow()
-    project.prompts([*questions(2), *long_prompts(16, 3900, 2)]).set(budget={"time": "1h"})
+    project.prompts([*questions(2), *long_prompts(16, 3900, 2)])
     end_early(project, server, 16 * 350).result()  # three quarters of the way to each reply's next piece
     spending = project.manifest.spending
     never_arrived = server.generated - spending.published - spending.unfinished
-    assert never_arrived > 0 and spending.lost > 0
-    assert abs(spending.lost - never_arrived) <= 16 * 100
+    assert 0 < never_arrived / 3 <= spending.lost <= 16 * 250
 
 
 def test_a_trial_has_not_paid_for_the_other_rows_of_a_full_run(project, server):

@@ -66,6 +66,11 @@ class PieceStore:
         self.is_pausing = False  # set it to have each reply leave at its next piece
         self.streams = 0  # replies of which a server may hold tokens that we don't have
 
+    @property
+    def longest(self) -> int:
+        """The tokens of the longest reply that is not finished."""
+        return max((reply.tokens for reply in self._growing.copy()), default=0)  # the writer's thread changes the set
+
     def open(self, request: ReplyRequest, prompt_ids: Ids) -> UnfinishedReply:
         continues = request.continues.record if request.continues else ""
         reply = UnfinishedReply(

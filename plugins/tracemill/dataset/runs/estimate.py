@@ -6,6 +6,8 @@ from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress
 
 _MOST_IN_FLIGHT = 0.25  # of a run's tokens, for its finished conversations to tell how long one is
 _LEAST_DONE = 10  # conversations
+_LAST_SHARE = 0.75  # of the longest conversation: about what the slowest one in flight has left
+_OUTLIER_GROWTH = 3  # of a reply that is longer than any finished one, and still growing
 _PACE_SECONDS = 600  # long enough for many pieces of each reply, even from a slow server
 
 
@@ -29,10 +31,16 @@ def seconds_left(chunks: Sequence[ChunkProgress], *, done: int, left: int) -> fl
     if mean is None or done < _LEAST_DONE or not rate or in_flight <= 0:
         return None
     until_the_last_begins = (left - in_flight) * mean / rate
-    longest_takes = max(chunk.longest_tokens for chunk in chunks) / (rate / in_flight)
+    longest_takes = _longest_tokens(chunks) / (rate / in_flight)
     if until_the_last_begins < longest_takes:
         return None
-    return until_the_last_begins + longest_takes / 2
+    return until_the_last_begins + _LAST_SHARE * longest_takes
+
+
+def _longest_tokens(chunks: Sequence[ChunkProgress]) -> int:
+    finished = max(chunk.longest_tokens for chunk in chunks)
+    growing = max(chunk.longest_in_flight for chunk in chunks if chunk.live)
+    return _OUTLIER_GROWTH * growing if growing > finished else finished
 
 
 def _tokens_in_flight(chunks: Sequence[ChunkProgress]) -> int:

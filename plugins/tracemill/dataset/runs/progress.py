@@ -55,6 +55,7 @@ class ChunkProgress(msgspec.Struct):
     slots: int = 0  # how many requests its servers should hold
     demand: int = 0  # how many requests it could have in flight
     unbegun: int = 0  # conversations
+    longest_in_flight: int = 0  # a reply's tokens so far
     cut_off_tokens: int = 0  # lost on the way to replies that it has left unfinished, which have no record to say so
     servers: list[ServerState] = []
     # In all attempts:
