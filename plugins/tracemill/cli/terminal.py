@@ -52,9 +52,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def logs_to_a_terminal() -> bool:
-    """Whether the log is the command's own, and not a calling program's, and its lines can be redrawn."""
-    handlers = logging.getLogger("tracemill").handlers
-    return _err.is_interactive and any(isinstance(handler, _TimedLog) for handler in handlers)
+    return _err.is_interactive
 
 
 @contextmanager
