@@ -63,6 +63,8 @@ def _look(run: RunFolder) -> str | None:
 def progress_line(status: RunStatus) -> str:
     if status.phase is Phase.WAITING and status.waits:
         return status.waits[0]
+    if status.settings.trial and status.phase is Phase.PUBLISHING:
+        return "Projecting the full run"
     phase = status.phase.capitalize()
     if status.phase is not Phase.GENERATING:
         return phase

@@ -15,6 +15,7 @@ from tracemill.client.preflight.scoring import Calibration, calibrate
 from tracemill.client.preflight.speculation import prove_sampling
 from tracemill.client.receiver import Receiver
 from tracemill.client.rendering import calls_unparsed, render_on_server, tool_parser
+from tracemill.dataset.runs.progress import progress_log
 from tracemill.dataset.sessions import LEAST_TOLERANCE, REPLAY, TOOL_PARSER, PreflightCheck, ServerInfo
 from tracemill.errors import FatalError
 from tracemill.launch.plan.flags import unsafe
@@ -308,7 +309,7 @@ async def _shown(name: str, check: Callable[[], Awaitable[Finding]]) -> Prefligh
     began, task = time.monotonic(), asyncio.ensure_future(check())
     try:
         while not (await asyncio.wait([task], timeout=_REPORT_SECONDS))[0]:
-            log.info("  %-13s running (%.0f s)", name, time.monotonic() - began)
+            progress_log.info("  %-13s running (%.0f s)", name, time.monotonic() - began)
     finally:
         task.cancel()
     found = PreflightCheck(name, *task.result())

@@ -58,7 +58,10 @@ class Canaries:
             if fatal := next((result for result in results if result.fatal), None):
                 return "failed", f"one reply is {fatal.text[:300]!r}, so {fatal.fatal}"
             if sound := sum(not result.faults for result in results):
-                return "passed", f"{sound} of {len(results)} replies are whole, and all counts agree"
+                found = f"{sound} of {len(results)} simple prompts got a whole reply, and all counts agree"
+                if hurried and sound < len(results):
+                    found += f"; the server is slow, so replies were cut at {self.affordable} tokens"
+                return "passed", found
             begun = [self._begins_well(result) for result in results]
             if hurried and any(begun):
                 return "passed", (
