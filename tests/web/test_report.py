@@ -94,7 +94,7 @@ def test_the_page_is_live_and_then_compares_with_the_version_before(project, ser
     for expected in (
         "Generating",
         "chunk 1 16 of 17",
-        " s left",
+        "Time left unknown",  # the one reply that is left may take any time
         "reasoning_unclosed 1 The model stopped",
         "Throughput",
         "Length in",

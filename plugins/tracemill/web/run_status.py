@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
-from tracemill.dataset.runs.closing import closed
+from tracemill.dataset.runs import estimate
+from tracemill.dataset.runs.closing import closed, seconds_until_spent
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, ServerState, all_progress, usage_of, waits
 from tracemill.dataset.runs.results import Lengths, Outcome, Plan, Projection, Validation
@@ -26,7 +27,6 @@ from tracemill.web.rows.shown import ShownRow
 _MOST_BARS = 60
 _SAMPLED_CHUNKS = 3
 _RECENT_TICKS = 6
-_MOST_IN_FLIGHT = 0.25  # of a run's tokens, for its finished conversations to tell how long one is
 
 
 class Phase(StrEnum):
@@ -51,14 +51,8 @@ class Progress:
     label: str
     total: int
     done: int
-    rate: float  # conversations a second, just now
     state: str = ""  # only a chunk has one
-
-    @property
-    def seconds_left(self) -> float | None:
-        if self.rate and self.done < self.total:
-            return (self.total - self.done) / self.rate
-        return None
+    seconds_left: float | None = None  # only the run may have that
 
 
 class ThroughputBar(NamedTuple):
@@ -90,7 +84,7 @@ class RunStatus:
     errors: list[str] = field(default_factory=list)  # as far as storage knows
     waits: list[str] = field(default_factory=list)  # for servers
     servers: list[ServerState] = field(default_factory=list)  # as the running chunks see them
-    overall: Progress = Progress("All", total=0, done=0, rate=0)
+    overall: Progress = Progress("All", total=0, done=0)
     sources: list[Progress] = field(default_factory=list)
     chunks: list[Progress] = field(default_factory=list)
     tokens: int = 0  # that have arrived in this run
@@ -252,7 +246,6 @@ def _throughput(chunks: list[ChunkProgress]) -> list[ThroughputBar]:
 def _add_progress(status: RunStatus, plan: Plan, chunks: list[ChunkProgress]) -> None:
     samplings = status.recipe.samplings
     reported = {chunk.index: chunk for chunk in chunks}
-    rates = {chunk.index: chunk.conversations_per_second for chunk in chunks if chunk.live and not status.stalled}
 
     left_by_source = Counter[str]()
     for planned in plan.chunks:
@@ -265,19 +258,22 @@ def _add_progress(status: RunStatus, plan: Plan, chunks: list[ChunkProgress]) ->
                 f"chunk {planned.index + 1}",
                 total=conversations.total(),
                 done=conversations.total() - left.total(),
-                rate=rates.get(planned.index, 0),
                 state=_state(chunk),
             )
         )
 
-    rate = sum(rates.values())
     all_left = left_by_source.total()
     for name, counts in plan.sources.items():
         total = (counts.selected - plan.held_back.get(name, 0)) * samplings[name].samples
-        share = left_by_source[name] / max(1, all_left)  # chunks mix the sources, so each gets its share of the pace
-        status.sources.append(Progress(name, total=total, done=total - left_by_source[name], rate=rate * share))
+        status.sources.append(Progress(name, total=total, done=total - left_by_source[name]))
     total = sum(source.total for source in status.sources)
-    status.overall = Progress("All", total=total, done=total - all_left, rate=rate)
+    seconds = None
+    if status.tokens_per_second and not status.closed:
+        seconds = estimate.seconds_left(chunks, done=sum(chunk.done for chunk in status.chunks), left=all_left)
+    if seconds:
+        budget, started = status.recipe.budget, status.settings.started
+        seconds = min(seconds, seconds_until_spent(budget, started, status.tokens, status.tokens_per_second))
+    status.overall = Progress("All", total=total, done=total - all_left, seconds_left=seconds)
 
 
 def _add_cost(status: RunStatus, chunks: list[ChunkProgress]) -> None:
@@ -292,14 +288,8 @@ def _add_cost(status: RunStatus, chunks: list[ChunkProgress]) -> None:
 
 
 def _tokens_left(status: RunStatus, chunks: list[ChunkProgress]) -> float | None:
-    """Short conversations end first. So their mean is too low, and with all the tokens in flight it is too high."""
     done = sum(chunk.done for chunk in status.chunks)
-    finished = sum(chunk.finished_tokens for chunk in chunks)
-    in_flight = max(0, status.tokens - finished)
-    if not done or in_flight > _MOST_IN_FLIGHT * status.tokens:
-        return None
-    mean = (finished + in_flight / 2) / done
-    return max(0, (status.overall.total - status.overall.done) * mean - in_flight / 2)
+    return estimate.tokens_left(chunks, done=done, left=status.overall.total - status.overall.done)
 
 
 def _state(chunk: ChunkProgress | None) -> str:

@@ -219,6 +219,7 @@ class Conversations:
             progress.servers = self._pool.roster.states()
             progress.demand = self._reporter.left - self._awaiting_judgement
             progress.unbegun = self._unbegun
+            progress.longest_in_flight = self._store.longest
             progress.slots = self._pool.size or progress.slots
             with suppress(StorageError):
                 await asyncio.to_thread(self._read_and_write_news)
@@ -238,6 +239,7 @@ class Conversations:
 
     def _close(self) -> None:
         self._ending.set()
+        self._reporter.progress.cut_off_tokens = self._store.tokens_cut_off
         # Together, since SIGTERM leaves 5 s for both. A closed run's server stops while the chunk is writing.
         with ThreadPoolExecutor(1) as beside:
             beside.submit(self._servers.close, self._is_closed())

@@ -21,8 +21,10 @@ from tracemill.model.spec import ModelSpec
 from tracemill.quality.gates import failed_gates
 from tracemill.quality.judged_records import JudgedRecords
 from tracemill.steps.run import Run
+from tracemill.steps.validate.bias import length_bias
 from tracemill.steps.validate.choice import Choice, choose
 from tracemill.steps.validate.samples import choose_samples
+from tracemill.steps.validate.spending import Ledger
 from tracemill.steps.validate.split import held_out
 from tracemill.steps.validate.statistics import RowCounts, count_rows, lengths
 from tracemill.storage.tables import hashes, to_parquet, values
@@ -66,7 +68,7 @@ def validate(run: Run) -> Validation:
         failures=failures,
         warnings=warnings,
         spending=choice.spending,
-        length_bias=_length_bias(plan, total, choice.begun),
+        length_bias=length_bias(plan, total, choice.begun),
     )
     run.folder.write("samples.json", choose_samples(run.storage, lambda: run.chat, verdicts, conversations))
     for warning in warnings:
@@ -88,7 +90,8 @@ def _choose(run: Run, plan: Plan) -> Choice:
     journal.drain_spool(run.storage)
     records = JudgedRecords(run.storage, journal.compact(run.storage), run.judge)
     rules = run.rules(plan.mendable)
-    choice = choose(run.storage, plan.selection, records, rules=rules, recipe=run.recipe, stop=run.stop)
+    ledger = Ledger(run)
+    choice = choose(run.storage, plan.selection, records, rules=rules, recipe=run.recipe, ledger=ledger, stop=run.stop)
     run.judge.close()
     return choice
 
@@ -123,23 +126,6 @@ def _lost_rows(run: Run, latest: str, sources: dict[str, OutputCounts]) -> list[
         return [refusal_of(loss)]
     log.warning("This run %s", loss)
     return []
-
-
-def _length_bias(plan: Plan, total: OutputCounts, begun: int) -> str | None:
-    """Why a run that ended early has no fair sample of lengths. `begun` counts its pending replies that have tokens."""
-    sentences = []
-    if begun:
-        sentences.append(
-            f"It leans towards short replies: beside its {total.rows:,} rows, {begun:,} replies were begun and not "
-            "finished, and those tend to be long."
-        )
-    left_undone = total.pending - sum(plan.held_back.values())
-    if 0 < left_undone < plan.long_first:
-        sentences.append(
-            f"The run's last {plan.long_first:,} prompts went likely longest first, so of those it has more than its "
-            "share of long replies."
-        )
-    return " ".join(sentences) or None
 
 
 def _by_id(tables: list[pa.Table]) -> pa.Table:

@@ -45,10 +45,11 @@ def choose(
     *,
     rules: dict[str, Rules],
     recipe: Recipe,
+    ledger: Ledger,
     stop: threading.Event,
 ) -> Choice:
     records.judge_all(partial(prompts_of, storage, selection), rules, stop)
-    chooser = _Chooser(storage, records, recipe)
+    chooser = _Chooser(storage, records, recipe, ledger)
     for prompt in prompts_of(storage, selection):
         chooser.add(prompt, rules[prompt.source])
     return chooser.finish()
@@ -57,13 +58,13 @@ def choose(
 class _Chooser:
     """Takes the selected prompts one by one, and gathers their rows and what there is to count."""
 
-    def __init__(self, storage: Storage, records: JudgedRecords, recipe: Recipe) -> None:
+    def __init__(self, storage: Storage, records: JudgedRecords, recipe: Recipe, ledger: Ledger) -> None:
         self._storage = storage
         self._records = records
         self._has_split = recipe.output.validation_share > 0
         self._unfinished_tokens = unfinished.tidy(storage, records.checked, records.index.retired)  # by key
         self._proofs = Proofs(storage, recipe.validation.replay.tolerance)
-        self._ledger = Ledger()
+        self._ledger = ledger
         self._rows = Rows()
         self._tables: list[pa.Table] = []
         self._verdicts: list[Verdict] = []  # that are in no table yet
