@@ -23,6 +23,19 @@ def page(storage, **query):
     return response.html
 
 
+def refused(storage, status, **query):
+    """An error page. Each has a way back."""
+    response = DataSetPages(storage).respond({name: str(value) for name, value in query.items()})
+    assert response.status == status and links_in(response.html, "versions"), text_in(response.html)
+    return response.html
+
+
+def link_named(page, text):
+    """The query of the first link with this text."""
+    links = re.findall(r'<a [^>]*href="\?([^"]*)"[^>]*>(.*?)</a>', page, re.S)
+    return next(dict(parse_qsl(html.unescape(query))) for query, own in links if own.strip() == text)
+
+
 def listed(storage, **query):
     """The links of all matching rows, by turning the pages."""
     found = []
@@ -46,7 +59,7 @@ def text_in(page):
 def links_in(page, view):
     """The page's links to pages of that view, each as its query."""
     queries = [dict(parse_qsl(html.unescape(query))) for query in re.findall(r'href="\?([^"]*)"', page)]
-    return [query for query in queries if query["view"] == view]
+    return [query for query in queries if query.get("view") == view]
 
 
 def tokens_in(page):

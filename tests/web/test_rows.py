@@ -1,6 +1,7 @@
 """The pages of versions and rows, held against the published files."""
 
 import random
+import re
 import shlex
 import shutil
 import signal
@@ -13,7 +14,7 @@ from urllib.parse import urlencode, urljoin, urlsplit
 import pytest
 import requests
 
-from tests.support.pages import links_in, listed, page, text_in, tokens_in
+from tests.support.pages import link_named, links_in, listed, page, refused, text_in, tokens_in
 from tests.support.project import TRACEMILL, cli, last_user_turn, not_in_ci, questions, wait_for
 from tracemill.dataset.versions.manifest import LISTINGS
 from tracemill.recipe.connections import Connections
@@ -82,6 +83,12 @@ def test_any_filter_gives_exactly_the_rows_of_the_files(mixed, request, place, m
         assert sorted(found) == sorted(right), wanted
         sizes.add(len(right))
     assert len(sizes) > 8
+    by_id = {row["id"]: row for row in rows}
+    for column, name in (("output_tokens", "tokens"), ("score", "score")):
+        rising = sorted(row[column] for row in rows if row[column] is not None)
+        for order, right in ((f"least_{name}", rising), (f"most_{name}", rising[::-1])):
+            found = [by_id.get(link["row"], {}).get(column) for link in listed(storage, version=version, order=order)]
+            assert found == right + [None] * (112 - len(right))
     assert len(listed(storage, version=version, source="sums")) == 12
     assert not listed(storage, version=version, text="never stop")
     assert len(listed(storage, version=version, text="never stop", replies="true")) == 25
@@ -129,7 +136,7 @@ def test_a_run_under_way_shows_its_replies_and_their_links_outlast_it(project, s
                 {"text": "never stop", "replies": "true"},
                 {"text": "ahoy", "replies": "true"},
             ):
-                assert listed(storage, run=run, **wanted) == [link]
+                assert [each["row"] for each in listed(storage, run=run, **wanted)] == [link["row"]]
         finally:
             (project.folder / "gate").unlink()
         running.result()
@@ -156,7 +163,7 @@ def test_a_search_that_outlasts_a_request_goes_on_in_the_next(mixed, monkeypatch
     monkeypatch.setattr(Filter, "matches", slowly)
     assert "the search goes on" in page(mixed.storage, view="rows", version=version, text="question")
     assert len(listed(mixed.storage, version=version, text="question")) == 98
-    assert len(read) == len([file for file in mixed.manifest.files if file.rows])
+    assert len(read) == 2 * len([file for file in mixed.manifest.files if file.rows])  # for an id, and for the word
 
 
 def test_the_versions_their_changes_and_the_pull_command(project, tmp_path):
@@ -164,13 +171,14 @@ def test_the_versions_their_changes_and_the_pull_command(project, tmp_path):
     first = project.prompts(rows[:5]).run().version
     second = project.prompts(rows[1:]).set(sampling={"max_new_tokens": 99}).run().version
     html = DataSetPages(project.storage, pinned=[first]).respond({}).html
-    assert f"{second} latest 7 " in text_in(html) and f"{first} pinned 5 " in text_in(html) and "Over time" in html
+    assert re.search(rf"{second} latest \S+/qwen3-\w+ 7 .*{first} pinned \S+/qwen3-\w+ 5 .*Over time", text_in(html))
     command = shlex.split(text_in(html).split("UTC ")[1].split(" Copy")[0])
     assert "7 rows are in" in cli(*command[1:], cwd=tmp_path)
 
     html = page(project.storage, **links_in(html, "diff")[0])
     assert "3 rows added, 1 removed, 0 changed, 4 the same" in html and "sampling.max_new_tokens" in html
-    assert "Question 0" in text_in(page(project.storage, **links_in(html, "row")[-1]))
+    (removed,) = listed(project.storage, **link_named(html, "Show 1 removed row"))
+    assert "Question 0" in text_in(page(project.storage, **removed))
 
 
 def test_a_version_of_the_first_release_opens_with_its_text(tmp_path):
@@ -201,16 +209,22 @@ def test_a_sample_in_the_report_looks_as_on_the_rows_own_page(project):
 
 def test_a_wrong_address_is_explained_and_reads_nothing_else(project):
     version = project.run().version
-    for query, message in [
-        ({"view": "rows", "version": f"../../set/versions/{version}"}, "There is no version"),
-        ({"view": "run", "run": "../runs"}, "There is no run"),
-        ({"view": "rows", "version": version, "page": "0"}, "numbered from 1"),
-        ({"view": "rows", "version": version, "least_tokens": "many"}, "least_tokens"),
-        ({"view": "row", "version": version, "row": "<b>", "part": "../latest.json"}, "There is no row '<b>'"),
-        ({"view": "other"}, "There is no page"),
+    rows = {"view": "rows", "version": version}
+    for query, status, message in [
+        ({"view": "rows", "version": f"../../set/versions/{version}"}, 404, "There is no version"),
+        ({"view": "run", "run": "../runs"}, 404, "There is no run"),
+        ({"view": "rows", "trial": project.manifest.run}, 404, "has no rows"),
+        (rows | {"page": "0"}, 404, "numbered from 1"),
+        (rows | {"least_tokens": "<b>"}, 400, 'takes a number, such as 1500 or 0.5, and this address gives it "<b>".'),
+        (rows | {"most_score": "nan"}, 400, "most_score takes a number"),
+        (rows | {"kind": "good"}, 400, "kind takes one of passed, quarantined,"),
+        (rows | {"text": "a" * 1001}, 400, "takes at most 1,000 characters"),
+        ({"view": "row", "version": version, "row": "<b>", "part": "../latest.json"}, 404, "There is no row '<b>'"),
     ]:
-        status, html = DataSetPages(project.storage).respond(query)
-        assert status == 404 and message in text_in(html) and "<b>" not in html
+        html = refused(project.storage, status, **query)
+        assert message in text_in(html) and "<b>" not in html and "$." not in text_in(html)
+        assert len(listed(project.storage, **links_in(html, "rows")[0])) == 5  # the way that it offers
+    assert "There is no page" in refused(project.storage, 404, view="other")
 
 
 def test_one_command_serves_it_on_loopback_to_whoever_has_the_address_that_it_prints(project):
@@ -222,8 +236,8 @@ def test_one_command_serves_it_on_loopback_to_whoever_has_the_address_that_it_pr
             url = served.stdout.readline().split()[-1]
             site, token = urljoin(url, "/"), urlsplit(url).path.strip("/")
             assert site.startswith("http://127.0.0.1:")
-            for refused in (site, f"{site}{token[:-1]}/", f"{site}é/", f"{site}x/{token}/"):
-                answer = requests.get(refused, {"view": "rows", "version": version}, timeout=30)
+            for wrong in (site, f"{site}{token[:-1]}/", f"{site}é/", f"{site}x/{token}/"):
+                answer = requests.get(wrong, {"view": "rows", "version": version}, timeout=30)
                 assert answer.status_code == 403 and "Question" not in answer.text and token not in answer.text
             assert requests.get(url, headers={"Host": "example.org"}, timeout=30).status_code == 403
 

@@ -66,6 +66,16 @@ class Judge:
         self._graders = {source.label: load_grader(source, self._runner, stop) for source in self._recipe.sources}
         self._is_loaded = True
 
+    def user_code(self) -> dict[str, str]:
+        """A digest of each of the recipe's own functions, by its place in the recipe."""
+        if not self.has_own_functions:
+            return {}
+        functions = {f"validate.custom.{name}": check for name, check in self._checks.items()}
+        for source in self._recipe.sources:
+            if not isinstance(source.grade, str) and (grader := self._graders[source.label]):
+                functions[f"sources.{source.label}.grade"] = grader
+        return {place: function.code[:12] for place, function in functions.items()}
+
     def close(self) -> None:
         """End the runner's child. Another starts if anything is judged after this."""
         self._runner.close()

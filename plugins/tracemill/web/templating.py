@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from urllib.parse import urlencode
@@ -10,10 +11,10 @@ import jinja2
 
 from tracemill.dataset.records import REPLAY_MISMATCH
 from tracemill.dataset.runs.figures import change, duration, roughly
-from tracemill.dataset.versions.difference import briefly
 from tracemill.quality.checks import CHECKS
 from tracemill.web.rows.files import LOW_SCORE_REASON
 from tracemill.web.rows.samples import NO_SCORE_REASON
+from tracemill.wording import counted
 
 # For whoever serves the pages. A page's own security policy, in a <meta> tag, can't say who may frame it.
 HEADERS = {"Cache-Control": "no-store", "Content-Security-Policy": "frame-ancestors 'self'"}
@@ -31,8 +32,9 @@ def render(template: str, *, live: bool = False, **values: object) -> str:
     return _environment().get_template(f"{template}.html.jinja").render(live=live, **values)
 
 
-def _link(**query: object) -> str:
+def _link(base: Mapping[str, object] | None = None, /, **changes: object) -> str:
     """Pages differ only in their query, so they work under any route."""
+    query = {"view": None, **(base or {}), **changes}
     return "?" + urlencode({name: value for name, value in query.items() if value is not None})
 
 
@@ -58,7 +60,7 @@ def _environment() -> jinja2.Environment:
         "change": change,
         "roughly": roughly,
         "estimate": format,
-        "briefly": briefly,
+        "counted": counted,
         "meaning": _meaning,
     }
     script = (_TEMPLATES / "page.js").read_text()

@@ -12,7 +12,7 @@ from tracemill.dataset.versions.reader import open_version
 from tracemill.model.messages import Message
 from tracemill.sources.sameness import task_hash
 from tracemill.web.rows.filters import Filter
-from tracemill.web.rows.published import files_of_version
+from tracemill.web.rows.published import VersionRows
 
 TRAIN = "How long does a café's van need for 60 miles"
 NORMALIZED = [f"  {TRAIN} \n", TRAIN.replace("How", "how"), TRAIN.replace(" ", "  "), TRAIN.replace("é", "e\u0301")]
@@ -65,7 +65,9 @@ def test_each_duplicate_is_listed_with_the_row_that_it_repeats_until_that_is_for
     project.set(sources=[{"path": "set.jsonl"}, {"path": "b.jsonl"}]).run()
     expected = [("set", "set.jsonl", 3, "set", "1"), ("b", "b.jsonl", 2, "set", "2"), ("b", "b.jsonl", 3, "b", "c")]
     assert listed() == expected
-    parts = [part for part in files_of_version(open_version(project.recipe.uri)) if part.may_match(Filter("duplicate"))]
+    parts = [
+        part for part in VersionRows(open_version(project.recipe.uri)).files if part.may_match(Filter("duplicate"))
+    ]
     assert next(parts[0].tables(["title"]))["title"].to_pylist() == ["it repeats row 1 of set"]
     cli("forget", project.path, "--source", "set", "--id", "2", "--apply")
     assert listed() == expected[::2] and project.manifest.counts.duplicate == 2

@@ -1,6 +1,6 @@
 """Versions never change. One that holds forgotten rows is written again without them, and then withdrawn."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,22 +9,20 @@ from typing import Any
 from msgspec.structs import replace
 
 from tracemill import scratch
+from tracemill.dataset.forgetting.recounting import counted_columns, recounted
 from tracemill.dataset.forgetting.sightings import having
 from tracemill.dataset.records import Trace
-from tracemill.dataset.runs.results import OutputCounts, SourceReading
 from tracemill.dataset.tombstones import Forgotten
 from tracemill.dataset.versions.card import render_card
+from tracemill.dataset.versions.kept_faults import kept_faults_key, read_kept_faults, store_kept_faults
 from tracemill.dataset.versions.manifest import (
     DUPLICATED,
     LATEST,
-    LOW_SCORE,
     PUBLISHING,
     QUARANTINED,
-    Counts,
     File,
     Latest,
     Manifest,
-    SourceSummary,
     Uses,
     Withdrawn,
     file_order,
@@ -43,7 +41,6 @@ from tracemill.storage import Storage, documents
 from tracemill.storage.tables import values, without, write_shard
 from tracemill.trainers import vocabulary
 
-_COLUMNS = ["id", "conversation_id", "source", "output_tokens", "reasoning_tokens"]
 _REPORT = (
     b'<!doctype html><meta charset="utf-8"><p>The report showed sample rows, so it went when rows were taken down.\n'
 )
@@ -88,9 +85,7 @@ def amendment_of(version: Version, forgotten: Forgotten, quoted: set[str]) -> Am
     for file in version.manifest.files:
         if not file.holds_replies:
             continue
-        with version.parquet(file) as shard:
-            every = shard.read(_COLUMNS, use_threads=False)
-        if gone := having(every, conversation_id=forgotten.conversations).to_pylist():
+        if gone := having(counted_columns(version, file), conversation_id=forgotten.conversations).to_pylist():
             rows[file] = gone
     named = {row["source"] for gone in rows.values() for row in gone}
     for source in version.manifest.sources:
@@ -112,6 +107,7 @@ def amend(storage: Storage, amendment: Amendment, forgotten: Forgotten) -> str |
         name = f"{old.rpartition('-')[0]}-{digest(old, gone, sorted(amendment.named))[:12]}"
         if uses := documents.read(storage, uses_key(old), Uses):
             documents.write(storage, uses_key(name), uses)
+        store_kept_faults(storage, name, without(read_kept_faults(version), "id", gone))
         with scratch.folder() as temporary:
             manifest = _write(storage, amendment, forgotten, name, temporary)
         Version(storage, f"versions/{name}/", manifest).require_whole()
@@ -120,7 +116,7 @@ def amend(storage: Storage, amendment: Amendment, forgotten: Forgotten) -> str |
     _move_latest(storage, old, name)
     documents.write(storage, withdrawn_key(old), Withdrawn(name, lost))
     storage.delete([f"versions/{old}/manifest.json"])
-    storage.delete([*storage.list(f"versions/{old}"), uses_key(old)])
+    storage.delete([*storage.list(f"versions/{old}"), uses_key(old), kept_faults_key(old)])
     return name
 
 
@@ -173,67 +169,10 @@ def _write(storage: Storage, amendment: Amendment, forgotten: Forgotten, name: s
     folder.add_export_vocabularies(draft)
     folder.add(vocabulary.FILE, documents.encode(draft))
     folder.add("report.html", _REPORT)
-    manifest = replace(
-        _recounted(amendment, forgotten, copies), version=name, splits=rows_by_split(folder.files), files=folder.files
-    )
+    manifest = recounted(version, amendment.rows, amendment.named, forgotten, copies)
+    manifest = replace(manifest, version=name, splits=rows_by_split(folder.files), files=folder.files)
     manifest = Privacy(old.recipe).manifest(manifest)
     folder.add("README.md", render_card(manifest, storage.uri, f"versions/{name}").encode())
     return documents.write_once(
         storage, f"versions/{name}/manifest.json", replace(manifest, files=sorted(folder.files, key=file_order))
-    )
-
-
-def _recounted(amendment: Amendment, forgotten: Forgotten, copies: Counter[str]) -> Manifest:
-    """The manifest, with its rows and their tokens counted again. The other statistics stay those of the run."""
-    old = amendment.version.manifest
-    gone = defaultdict(list)  # by source
-    for file, rows in amendment.rows.items():
-        for row in rows:
-            gone[row["source"]].append((file, row))
-    sources = []
-    for source in old.sources:
-        if source.name in amendment.named or copies[source.name]:
-            source = _summary(source, gone[source.name], copies[source.name], whole=source.name in forgotten.sources)
-        sources.append(source)
-    total = _less(old.statistics, [each for rows in gone.values() for each in rows])
-    inputs = {
-        name: sum(getattr(s.input, name) for s in sources)
-        for name in ("read", "selected", "duplicate", "filtered", "rejected")
-    }
-    counts = Counts(
-        **inputs,
-        published=total.published,
-        quarantined=total.quarantined,
-        pending=total.pending,
-        low_score=total.low_score,
-    )
-    return replace(old, sources=sources, statistics=total, counts=counts, amends=old.amends or old.version)
-
-
-def _summary(source: SourceSummary, gone: list[tuple[File, dict[str, Any]]], copies: int, whole: bool) -> SourceSummary:
-    """A source's summary without its forgotten rows and their `copies`. `whole`: the source itself is forgotten."""
-    prompts = len({row["conversation_id"] for _, row in gone})
-    rejected = source.input.rejected if whole else 0
-    lost = prompts + copies + rejected
-    given = replace(
-        source.input,
-        selected=source.input.selected - prompts,
-        duplicate=source.input.duplicate - copies,
-        rejected=source.input.rejected - rejected,
-        filtered=source.input.filtered + lost,
-        filtered_by=source.input.filtered_by | {"forgotten": source.input.filtered_by.get("forgotten", 0) + lost},
-    )
-    reading = SourceReading(source.reading.whole, source.reading.columns)
-    return replace(source, input=given, output=_less(source.output, gone), reading=reading)
-
-
-def _less(counts: OutputCounts, gone: list[tuple[File, dict[str, Any]]]) -> OutputCounts:
-    published = [row for file, row in gone if file.split]
-    return replace(
-        counts,
-        published=counts.published - len(published),
-        quarantined=counts.quarantined - sum(file.stem == QUARANTINED for file, _ in gone),
-        low_score=counts.low_score - sum(file.stem == LOW_SCORE for file, _ in gone),
-        output_tokens=counts.output_tokens - sum(row["output_tokens"] for row in published),
-        reasoning_tokens=counts.reasoning_tokens - sum(row["reasoning_tokens"] for row in published),
     )

@@ -12,6 +12,7 @@ from tracemill.dataset.migrations.takedowns import UnmarkedPrompts
 from tracemill.dataset.origins import read_origins
 from tracemill.dataset.runs.folder import RUNS
 from tracemill.dataset.versions.reader import Version, version_at
+from tracemill.digest import digest
 from tracemill.storage import Storage
 from tracemill.storage.tables import read_table, values
 
@@ -35,7 +36,8 @@ def all_sightings(storage: Storage, versions: Sequence[Version], unmarked: Unmar
     with_origins = {conversation for table in tables for conversation in values(table["conversation"])}
     tables += _generated(storage, with_origins, unmarked)
     tables += _published([*versions, *_trials(storage)])
-    return pa.concat_tables([_SIGHTINGS.empty_table(), *tables])
+    prompts = pa.concat_tables([_SIGHTINGS.empty_table(), *tables])
+    return pa.concat_tables([prompts, *_rejected(storage, prompts)])
 
 
 def having(table: pa.Table, **wanted: Any) -> pa.Table:
@@ -75,6 +77,22 @@ def _staged(storage: Storage, unmarked: UnmarkedPrompts) -> Iterator[pa.Table]:
             table = read_table(storage, key, ["source", "source_id", "id", "row", "gist", "texts"], may_lack_some=True)
             origins = unmarked.completed(table.rename_columns({"id": "conversation"}), key)
             yield _sightings(origins, selected=False)
+
+
+def _rejected(storage: Storage, prompts: pa.Table) -> Iterator[pa.Table]:
+    """The rejected rows whose text is staged. A digest of a row's mark stands for its conversation.
+
+    Where a row has been mended, or has been a prompt before, its id means that prompt.
+    """
+    for key in storage.list("work/staged"):
+        if PurePosixPath(key).name.startswith("rejected-"):
+            table = read_table(storage, key, ["source", "source_id", "row"], may_lack_some=True)
+            if "row" not in table.column_names:
+                continue
+            in_source = having(prompts, source=distinct(table, "source"))
+            table = table.filter(pc.invert(pc.is_in(table["source_id"], in_source["source_id"]))).drop_null()
+            stand_ins = pa.array([digest(mark) for mark in values(table["row"])], pa.string())
+            yield _sightings(table.append_column("conversation", stand_ins), selected=False)
 
 
 def _generated(storage: Storage, with_origins: set[str], unmarked: UnmarkedPrompts) -> Iterator[pa.Table]:

@@ -3,79 +3,157 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from tracemill.dataset.migrations.versions import full_recipe
 from tracemill.dataset.versions.listing import listing
-from tracemill.dataset.versions.manifest import Manifest
+from tracemill.dataset.versions.manifest import File, Manifest
 from tracemill.dataset.versions.privacy import Privacy
 from tracemill.dataset.versions.reader import Version
-from tracemill.storage.tables import values
+from tracemill.storage.tables import hashes, values
+from tracemill.wording import counted
 
 _PARTS = ("weights", "config", "tokenizer", "template", "flags")
+_BRIEF_CHARS = 60
+_CHARS_BEFORE_AN_EDIT = 20
+
+# A row's change has a bit for each of these aspects in which it differs, or else it is ALONE.
+_ASPECTS = {
+    "tokens": "tokens",
+    "text": "text alone",
+    "split": "split",
+    "labels": "source, metadata, reference or score",
+}
+ALONE = 1 << len(_ASPECTS)  # the other version lacks the row
+_MARKS = np.dtype([("id", np.uint64), *((name, np.uint32) for name in _ASPECTS)])
 
 
-class _Marks(NamedTuple):
-    tokens: int
-    text: int
-    split: str | None
-    labels: int
+def aspects_of(change: int) -> tuple[str, ...]:
+    return tuple(name for bit, name in enumerate(_ASPECTS) if change >> bit & 1)
+
+
+def in_words(change: int) -> str:
+    """The gravest way in which a changed row differs."""
+    return _ASPECTS[aspects_of(change)[0]]
+
+
+@dataclass(frozen=True)
+class Side:
+    """One version's published rows, in the shards that the other version lacks. Rows are numbered across the shards."""
+
+    version: Version
+    shards: list[File]
+    changes: NDArray[np.uint8]  # for each row; 0 if it is the same in both versions
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """The number of each shard's first row, and then the count of rows."""
+        return list(np.cumsum([0, *(shard.rows or 0 for shard in self.shards)]).tolist())
+
+    def ids(self, chosen: NDArray[np.bool_]) -> list[str]:
+        found = []
+        for shard, own in zip(self.shards, np.split(chosen, self.starts[1:]), strict=False):
+            if own.any():
+                found += values(pa.concat_tables(listing(self.version, shard, ["id"]))["id"].filter(own))
+        return found
 
 
 @dataclass(frozen=True)
 class Difference:
-    """How the published rows of two versions differ. Rows are named by their ids."""
+    """How the published rows of two versions differ. It takes a few bytes for each row, until ids are asked for."""
 
-    added: list[str]
-    removed: list[str]
-    changed: dict[str, tuple[str, ...]]  # in which of tokens, text, split and labels
-    unchanged: int
+    old: Side
+    new: Side
+    partners: NDArray[np.int32]  # for each new row that is not ALONE, its number among the old rows
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        return {
+            "added": int(np.sum(self.new.changes == ALONE)),
+            "removed": int(np.sum(self.old.changes == ALONE)),
+            "changed": int(np.sum(self._is_changed)),
+        }
 
     @property
     def account(self) -> list[str]:
-        lines = [
-            f"{len(self.added):,} rows added, {len(self.removed):,} removed, {len(self.changed):,} changed, "
-            f"{self.unchanged:,} the same."
-        ]
-        meanings = {"labels": "source, metadata, reference or score", "text": "text alone"}
-        if counts := Counter(meanings.get(kinds[0], kinds[0]) for kinds in self.changed.values()):
-            lines.append("Changed: " + "; ".join(f"{count:,} in their {kind}" for kind, count in counts.items()))
+        added, removed, changed = self.counts.values()
+        same = self.new.version.manifest.counts.published - added - changed
+        lines = [f"{counted(added, 'row')} added, {removed:,} removed, {changed:,} changed, {same:,} the same."]
+        ways = Counter[str]()
+        for change, count in enumerate(np.bincount(self.new.changes[self._is_changed]).tolist()):
+            if count:
+                ways[in_words(change)] += count
+        if ways:
+            lines.append("Changed: " + "; ".join(f"{count:,} in their {way}" for way, count in ways.items()))
         return lines
+
+    @cached_property
+    def added(self) -> list[str]:
+        return self.new.ids(self.new.changes == ALONE)
+
+    @cached_property
+    def removed(self) -> list[str]:
+        return self.old.ids(self.old.changes == ALONE)
+
+    @cached_property
+    def changed(self) -> dict[str, tuple[str, ...]]:
+        """By the row's id, in which of tokens, text, split and labels it differs."""
+        changes = self.new.changes[self._is_changed].tolist()
+        return dict(zip(self.new.ids(self._is_changed), map(aspects_of, changes), strict=True))
 
     @property
     def replaced(self) -> list[str]:
         """The changed rows that a trainer would read differently."""
-        return [id_ for id_, kinds in self.changed.items() if kinds != ("labels",)]
+        return [id_ for id_, aspects in self.changed.items() if aspects != ("labels",)]
+
+    @property
+    def _is_changed(self) -> NDArray[np.bool_]:
+        return np.asarray((self.new.changes != 0) & (self.new.changes != ALONE))
 
 
 def rows_between(old: Version, new: Version) -> Difference:
     """Compares the rows of two versions. A shard that both have is not read."""
-    old_shards = {(file.sha256, file.split) for file in old.files("data/")}
-    common = old_shards & {(file.sha256, file.split) for file in new.files("data/")}
-    before = _marks(old, skipped=common)
-    after = _marks(new, skipped=common)
-    changed = {
-        id_: tuple(name for name in _Marks._fields if getattr(before[id_], name) != getattr(marks, name))
-        for id_, marks in after.items()
-        if id_ in before and before[id_] != marks
-    }
-    added = [id_ for id_ in after if id_ not in before]
-    removed = [id_ for id_ in before if id_ not in after]
-    return Difference(added, removed, changed, unchanged=new.manifest.counts.published - len(added) - len(changed))
+    old_shards, new_shards = _shards_only_in(old, new), _shards_only_in(new, old)
+    before, after = _marks(old, old_shards), _marks(new, new_shards)
+    _, in_old, in_new = np.intersect1d(before["id"], after["id"], return_indices=True)
+    changes = np.zeros(len(in_new), np.uint8)
+    for bit, name in enumerate(_ASPECTS):
+        changes[before[name][in_old] != after[name][in_new]] += 1 << bit
+    old_changes = np.full(len(before), ALONE, np.uint8)
+    old_changes[in_old] = changes
+    new_changes = np.full(len(after), ALONE, np.uint8)
+    new_changes[in_new] = changes
+    partners = np.zeros(len(after), np.int32)
+    partners[in_new] = in_old
+    return Difference(Side(old, old_shards, old_changes), Side(new, new_shards, new_changes), partners)
 
 
-def _marks(version: Version, skipped: set[tuple[str, str | None]]) -> dict[str, _Marks]:
-    """By the row's id."""
-    marks = {}
-    columns = ("id", "tokens", "text", "labels")
-    for file in version.files("data/"):
-        if (file.sha256, file.split) in skipped:
-            continue
-        for part in listing(version, file, columns):
-            for id_, tokens, text, labels in zip(*(values(part[name]) for name in columns), strict=True):
-                marks[id_] = _Marks(tokens, text, file.split, labels)
-    return marks
+def _shards_only_in(version: Version, other: Version) -> list[File]:
+    theirs = {(file.sha256, file.split) for file in other.files("data/")}
+    return [file for file in version.files("data/") if file.rows and (file.sha256, file.split) not in theirs]
+
+
+def _marks(version: Version, shards: list[File]) -> NDArray[np.void]:
+    checksums = ("tokens", "text", "labels")
+
+    def of_shard(shard: File) -> NDArray[np.void]:
+        listed = pa.concat_tables(listing(version, shard, ["id", *checksums]))
+        marks = np.empty(len(listed), _MARKS)
+        marks["id"] = hashes(listed["id"])
+        marks["split"] = shard.split == "validation"
+        for name in checksums:
+            marks[name] = listed[name].to_numpy()
+        return marks
+
+    with ThreadPoolExecutor(4) as pool:
+        return np.concatenate([np.empty(0, _MARKS), *pool.map(of_shard, shards)])
 
 
 def settings_between(old: Manifest, new: Manifest) -> dict[str, tuple[Any, Any]]:
@@ -89,16 +167,29 @@ def settings_between(old: Manifest, new: Manifest) -> dict[str, tuple[Any, Any]]
             sources[label] = "listed"
     before = dict(_flattened("", old_settings))
     after = dict(_flattened("", new_settings))
+    for place, code in new.functions.items():
+        if place in old.functions:  # or else the function itself is new, or the old version doesn't tell its code
+            before[f"{place}.code"] = old.functions[place]
+            after[f"{place}.code"] = code
     return {key: (before.get(key), after.get(key)) for key in before | after if before.get(key) != after.get(key)}
 
 
-def briefly(value: Any) -> str:
-    """A setting's value, on part of a line."""
+def as_text(value: Any) -> str:
+    """A setting's value."""
     if value is None:
         return "none"
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    text = " ".join(text.split())
-    return text if len(text) <= 60 else f"{text[:28]}...{text[-28:]}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def briefly(before: Any, after: Any) -> list[str]:
+    """A setting's two values, each on part of a line. Long ones are shown from where they begin to differ."""
+    texts = [json.dumps(as_text(value), ensure_ascii=False)[1:-1].replace('\\"', '"') for value in (before, after)]
+    if max(map(len, texts)) <= _BRIEF_CHARS:
+        return texts
+    edits = (at for at, (old, new) in enumerate(zip(*texts, strict=False)) if old != new)
+    start = max(0, next(edits, min(map(len, texts))) - _CHARS_BEFORE_AN_EDIT)
+    end = start + _BRIEF_CHARS
+    return [("..." if start else "") + text[start:end] + ("..." if text[end:] else "") for text in texts]
 
 
 def _settings(manifest: Manifest) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import msgspec
 import pyarrow as pa
 
 from tracemill.dataset.journal.files import ROOT, peek, traces_in
-from tracemill.dataset.records import JOURNAL, Trace
+from tracemill.dataset.records import JOURNAL, REJECTED, Trace
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.results import Plan, Staged
 from tracemill.dataset.runs.settings import Settings
@@ -21,7 +21,7 @@ from tracemill.quality.checks import CHECKS
 from tracemill.quality.judge import Judgement, judgements_of_chunk
 from tracemill.recipe import Recipe
 from tracemill.storage.tables import ids_in, read_table, values
-from tracemill.web.rows.files import COLUMNS, LeftOutFile, RowContent, RowFile, with_columns
+from tracemill.web.rows.files import COLUMNS, LeftOutFile, RowContent, RowFile, staged_column, with_columns
 from tracemill.web.rows.filters import Filter
 
 _ALWAYS_READ = ("id", "conversation", "source", "output_tokens", "score", "faults")
@@ -34,7 +34,9 @@ def files_of_run(folder: RunFolder, settings: Settings) -> list[RowFile]:
     run = _Run(folder, settings)
 
     def left_out(key: str, kind: Literal["rejected", "duplicate"]) -> LeftOutFile:
-        return LeftOutFile(name=key, identity=f"{storage.uri}/{key}", kind=kind, read=partial(read_table, storage, key))
+        read = partial(read_table, storage, key, REJECTED.names, may_lack_some=True)
+        texts = partial(staged_column, storage, key, "text")
+        return LeftOutFile(name=key, identity=f"{storage.uri}/{key}", kind=kind, read=read, texts=texts)
 
     journal_keys = [key for key in storage.list(f"{ROOT}/{folder.id}") if key.endswith((".seg", ".parquet"))]
     files: list[RowFile] = [_JournalFile(run, key) for key in journal_keys]
@@ -102,10 +104,10 @@ class _JournalFile:
         return wanted.kind in (None, "passed", "quarantined") and not wanted.split
 
     def tables(self, columns: Sequence[str]) -> Iterator[pa.Table]:
-        needs_messages = any(name in columns for name in ("title", "prompt", "reply"))
+        needs_messages = any(name in columns for name in ("title", "turn", "prompt", "reply"))
         stored = list(_ALWAYS_READ)
         if needs_messages:
-            stored.append("messages")
+            stored += ["messages", "parent"]
         if "reply" in columns:
             stored.append("output_ids")
         records = peek(self.run.storage, self.name, stored)
@@ -116,6 +118,7 @@ class _JournalFile:
         if needs_messages:
             conversations = [msgspec.json.decode(text, type=list[Message]) for text in values(records["messages"])]
             derived["title"] = list(map(title_of, conversations))
+            derived["turn"] = list(map(_turn, conversations, values(records["parent"])))
             derived["prompt"] = list(map(_prompt_text, conversations))
             if "reply" in columns:
                 derived["reply"] = list(map(_reply_text, conversations, self._outputs(records)))
@@ -140,7 +143,7 @@ class _JournalFile:
         return self.run.judgements(str(self._chunk_folder))
 
     def _verdicts(self, records: pa.Table) -> dict[str, Sequence[object]]:
-        """The columns kind, reasons and score, with what checks and graders have found since a record was stored."""
+        """The columns kind, reasons, kept and score, with what has been found since a record was stored."""
         judgements = self._judgements
         faults = values(records["faults"])
         scores = values(records["score"])
@@ -152,7 +155,8 @@ class _JournalFile:
         policy = self.run.validation.policy
         reasons = [[fault for fault in found if policy(fault) != "keep"] for found in faults]
         kinds = ["quarantined" if found else "passed" for found in reasons]
-        return {"kind": kinds, "reasons": reasons, "score": scores}
+        kept = [[fault for fault in found if policy(fault) == "keep"] for found in faults]
+        return {"kind": kinds, "reasons": reasons, "kept": kept, "score": scores}
 
     def _source_ids(self, records: pa.Table) -> list[str | None]:
         known = self.run.source_ids(int(self._chunk_folder.name))
@@ -164,6 +168,11 @@ class _JournalFile:
         if texts is None:
             return [""] * len(records)
         return [texts.decode(ids.tolist()) for ids in ids_in(records["output_ids"])]
+
+
+def _turn(messages: Sequence[Message], parent: str | None) -> int:
+    """The assistant's messages before a first reply are the source's, and no turns of the model."""
+    return sum(message.role == "assistant" for message in messages) if parent else 0
 
 
 def _prompt_text(messages: Sequence[Message]) -> str:

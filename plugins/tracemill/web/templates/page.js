@@ -7,6 +7,23 @@ function followTheme() {
   } catch {} // framed by another site, which we may not read
 }
 
+// Airflow's address names only the tab. So the tab's page is noted after its "#", for a reload and for a copied link.
+function keepPlace() {
+  const frame = window.frameElement; // null unless this is a tab
+  if (!frame) return;
+  const { location: outer, history } = window.parent;
+  const namesAnotherPage = () => outer.hash.startsWith("#?") && outer.hash.slice(1) !== location.search;
+  const follow = () => namesAnotherPage() && location.replace(outer.hash.slice(1));
+  if (!frame.dataset.opened && namesAnotherPage()) {
+    follow();
+  } else {
+    history.replaceState(history.state, "", outer.pathname + outer.search + (location.search && `#${location.search}`));
+  }
+  frame.dataset.opened = "yes";
+  window.parent.addEventListener("hashchange", follow); // a link is pasted while the tab is open
+  addEventListener("pagehide", () => window.parent.removeEventListener("hashchange", follow));
+}
+
 function filterSamples() {
   const wanted = document.getElementById("show")?.value ?? "";
   for (const sample of document.querySelectorAll("[data-tags]")) {
@@ -75,7 +92,7 @@ async function steer(button) {
 }
 
 async function copy(button) {
-  const text = button.dataset.copy || location.href;
+  const text = button.dataset.copy || (window.frameElement ? window.parent : window).location.href;
   const title = button.textContent;
   try {
     await navigator.clipboard.writeText(text);
@@ -99,6 +116,7 @@ async function keepFresh() {
   if (document.body.dataset.live) setTimeout(keepFresh, REFRESH_MS);
 }
 
+keepPlace();
 followTheme();
 setInterval(followTheme, 500);
 document.addEventListener("change", filterSamples);
