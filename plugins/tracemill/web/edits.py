@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from tracemill.dataset.versions.difference import as_text
 
-_PIECE = re.compile(r"[\w.-]{1,40}|.", re.DOTALL)
-_CONTEXT_CHARS = 80
+_PIECE = re.compile(r" ?\w[\w.-]{0,39}|.", re.DOTALL)  # a word or a number with the space before it, or any character
+_CONTEXT_PIECES = 12
+_MOST_PIECES_COMPARED_EXACTLY = 3000  # that takes time by their square
 
 
 class Stretch(NamedTuple):
@@ -24,11 +25,11 @@ def edit_of(before: Any, after: Any) -> Edit:
     """Of a long stretch that both have, the middle is left out."""
     old, new = (_PIECE.findall(as_text(value)) for value in (before, after))
     edit = Edit([], [])
-    for change, old_start, old_end, new_start, new_end in SequenceMatcher(None, old, new).get_opcodes():
+    matcher = SequenceMatcher(None, old, new, autojunk=len(new) > _MOST_PIECES_COMPARED_EXACTLY)
+    for change, old_start, old_end, new_start, new_end in matcher.get_opcodes():
         for side, pieces in ((edit.before, old[old_start:old_end]), (edit.after, new[new_start:new_end])):
-            text = "".join(pieces)
-            if change == "equal" and len(text) > 3 * _CONTEXT_CHARS:
-                text = f"{text[:_CONTEXT_CHARS]} [...] {text[-_CONTEXT_CHARS:]}"
-            if text:
-                side.append(Stretch(text, differs=change != "equal"))
+            if change == "equal" and len(pieces) > 3 * _CONTEXT_PIECES:
+                pieces[_CONTEXT_PIECES:-_CONTEXT_PIECES] = [" [...]"]
+            if pieces:
+                side.append(Stretch("".join(pieces), differs=change != "equal"))
     return edit

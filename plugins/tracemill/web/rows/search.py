@@ -207,4 +207,4 @@ def _in_order(tables: list[pa.Table], order: Order) -> _Places:
         return places
     direction = "descending" if order.startswith("most") else "ascending"
     keys = [(name, direction) for name in rows.column_names if name not in ("rank", "file", "number")]
-    return places[pc.sort_indices(rows.combine_chunks(), [("rank", "ascending"), *keys]).to_numpy()]
+    return np.asarray(places[pc.sort_indices(rows.combine_chunks(), [("rank", "ascending"), *keys]).to_numpy()])
