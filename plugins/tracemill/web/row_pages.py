@@ -58,7 +58,7 @@ def list_page(address: Address) -> str:
         detours=address.detours,
         row_set=row_set,
         filters=msgspec.to_builtins(wanted),
-        order=wanted.order or row_set.usual_order(wanted),
+        order=results.order,
         blind_spots=row_set.blind_spots(wanted),
         results=results,
         rows=results.rows(rows_before, rows_before + _PAGE_ROWS),
@@ -103,7 +103,12 @@ def _filter(address: Address) -> Filter:
 
 
 def _search(storage: Storage, row_set: RowSet, wanted: Filter) -> Results:
-    ordered = msgspec.structs.replace(wanted, order=wanted.order or row_set.usual_order(wanted))
+    """Shards are shuffled, so sorting has to read them all. Many rows of a large set are sorted only on request."""
+    if wanted.order is None and not row_set.is_small:
+        as_stored = search(row_set.files, wanted)
+        if not as_stored.complete or as_stored.count > _PAGE_ROWS:
+            return as_stored
+    ordered = msgspec.structs.replace(wanted, order=wanted.order or "source")
     return search(row_set.files, ordered, name=f"{storage.uri} {row_set.address}")
 
 

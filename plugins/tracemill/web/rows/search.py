@@ -44,6 +44,7 @@ class Results:
 
     files: Sequence[RowFile]
     places: _Places
+    order: Order
     searched: float  # the share of the search that is done
 
     @property
@@ -92,7 +93,7 @@ def search(files: Sequence[RowFile], wanted: Filter, name: str = "") -> Results:
     identities = [file.identity for file in files]
     sorted_identities, places = memory.last
     if sorted_identities == identities:
-        return Results(files, places, searched=1)
+        return Results(files, places, order, searched=1)
 
     known = memory.keys
     jobs = list(product(enumerate(wanted.passes), enumerate(files)))
@@ -112,10 +113,10 @@ def search(files: Sequence[RowFile], wanted: Filter, name: str = "") -> Results:
             tables.append(table)
     places = _in_order([table for table in tables if len(table)], order)
     if len(tables) < len(jobs):
-        return Results(files, places, searched=len(tables) / len(jobs))
+        return Results(files, places, order, searched=len(tables) / len(jobs))
     memory.last = (identities, places)
     memory.keys = {}
-    return Results(files, places, searched=1)
+    return Results(files, places, order, searched=1)
 
 
 def find_row(files: Sequence[RowFile], row_id: str, likely_in: str) -> Results:

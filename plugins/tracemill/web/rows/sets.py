@@ -10,12 +10,11 @@ from tracemill.quality.checks import CHECKS
 from tracemill.recipe import Recipe
 from tracemill.web.rows.compared import Comparison
 from tracemill.web.rows.files import RowFile
-from tracemill.web.rows.filters import Filter, Order
+from tracemill.web.rows.filters import Filter
 from tracemill.web.rows.generated import files_of_run
 from tracemill.web.rows.published import VersionRows
 
 _FEW_ROWS = 20_000
-_FEW_FILES = 50
 
 ModelParts = Mapping[str, str | None]
 
@@ -33,20 +32,15 @@ class RowSet:
     blind_spots: Callable[[Filter], list[str]] = lambda _: []
     comparison: Comparison | None = None
 
-    def usual_order(self, wanted: Filter) -> Order:
-        """Shards are shuffled, so a page in any other order than theirs has to read them all."""
-        return "source" if self.is_small or wanted.text or wanted.conversation else "stored"
-
 
 def rows_of_run(folder: RunFolder, settings: Settings) -> RowSet:
     recipe = Recipe.model_validate(settings.recipe)
-    files = files_of_run(folder, settings)
     return RowSet(
         address={"run": folder.id},
         data_set=recipe.name,
-        files=files,
+        files=files_of_run(folder, settings),
         model_parts=settings.model.parts,
-        is_small=len(files) <= _FEW_FILES,
+        is_small=False,  # its files keep changing, and would be read again for each page
         sources=list(recipe.samplings),
         reasons=[*CHECKS, *recipe.validation.custom],
     )
