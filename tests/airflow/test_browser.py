@@ -167,6 +167,10 @@ def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     expect(tab.locator(".supervised.control").first).to_have_text("<think>")
     expect(tab.locator("img")).to_have_count(0)
     shoot(page, "row")
+    page.reload()
+    expect(tab.locator("pre").first).to_contain_text(HOSTILE.partition(" ")[2])
+    signed_out = requests.get(page.frames[1].url, headers={"Accept": "text/html"}, timeout=30)
+    assert "/auth/login?next=%2Ftracemill%2F" in signed_out.url and "view%3Drow%26" in signed_out.url
 
     page.goto(f"{airflow.url}/dags/tracemill_broken/plugin/dataset")
     errors = tab.get_by_role("alert").inner_text().splitlines()

@@ -15,6 +15,7 @@ from fastapi.responses import HTMLResponse
 
 from tracemill.airflow import tasks
 from tracemill.airflow.connections import AirflowConnections
+from tracemill.airflow.login import through_the_login
 from tracemill.dataset.runs.closing import close_run, closed
 from tracemill.dataset.runs.folder import RunFolder, RunRef
 from tracemill.dataset.runs.progress import all_progress
@@ -27,7 +28,7 @@ from tracemill.web import AirflowFacts, render_notice, render_report
 from tracemill.web.data_set_pages import PAGE_THREADS, DataSetPages, Response
 from tracemill.web.templating import HEADERS
 
-app = FastAPI(openapi_url=None)
+app = FastAPI(openapi_url=None, exception_handlers={401: through_the_login, 403: through_the_login})
 
 # A plugin's routes have no login unless they ask for it. These read the path's `dag_id`.
 _may_read = requires_access_dag("GET", DagAccessEntity.RUN)

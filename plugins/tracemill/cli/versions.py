@@ -45,7 +45,7 @@ def show(
     """Summary and sample rows of a data set or version, or the rows that you select."""
     from tracemill.dataset.versions.reader import open_version
     from tracemill.web.rows.filters import Filter
-    from tracemill.web.rows.published import files_of_version
+    from tracemill.web.rows.published import VersionRows
     from tracemill.web.rows.search import find_rows
 
     version = open_version(uri, connection, AirflowConnections())
@@ -59,8 +59,12 @@ def show(
     else:
         kind = "passed"
     wanted = Filter(kind=kind, source=source, reason=reason, ids=tuple(ids or ()), text=text, replies=True)
-    _require_known_names(wanted, version.manifest)
-    matching = find_rows(files_of_version(version), wanted)
+    stored = VersionRows(version)
+    if not reason or reason not in stored.reasons:  # which may have a check that is newer than the version
+        _require_known_names(wanted, version.manifest)
+    matching = find_rows(stored.files, wanted)
+    for sentence in stored.blind_spots(wanted):
+        say(sentence, "yellow")
 
     if source or ids or reason or text:
         found = list(islice(matching, rows + 1))
@@ -93,6 +97,8 @@ def versions(uri: Uri, connection: Connection = None, as_json: AsJson = False) -
     table(["version", "epoch", "rows", "tokens", "quarantined", "accuracy", ""], lines)
     for sentence in history.withdrawn:
         say(sentence, "dim")
+    if history.damaged:
+        raise FatalError("\n".join(history.damaged))
 
 
 def _as_dict(entry: Entry) -> dict[str, object]:
@@ -137,7 +143,7 @@ def diff(
     say("\n".join(rows.account))
     if settings := settings_between(before.manifest, after.manifest):
         say()
-        table(["setting", "from", "to"], ([key, *map(briefly, pair)] for key, pair in settings.items()))
+        table(["setting", "from", "to"], ([key, *briefly(*pair)] for key, pair in settings.items()))
     else:
         say("No setting differs.")
 
@@ -298,7 +304,7 @@ def _print_row(listed: dict[str, Any], content: RowContent) -> None:
     name = f"{listed['source']} {listed['source_id']}"
     if listed["kind"] in ("rejected", "duplicate"):
         say(f"\n{name} ({listed['kind']})", "cyan")
-        passage("Why it never became a prompt", listed["title"])
+        passage("Why it never became a prompt", f"{listed['place']}: {listed['title']}")
         return
 
     heading = f"{name} ({content.facts['prompt_tokens']:,} prompt + {listed['output_tokens']:,} generated tokens)"
@@ -306,6 +312,8 @@ def _print_row(listed: dict[str, Any], content: RowContent) -> None:
         heading += f", quarantined as {', '.join(listed['reasons'])}"
     elif listed["kind"] == "low_score":
         heading += ", left out for its score"
+    if listed["kept"]:
+        heading += f", kept though it fails {', '.join(listed['kept'])}"
     if listed["score"] is not None:
         heading += f", score {listed['score']:g}"
     say(f"\n{heading}", "cyan")

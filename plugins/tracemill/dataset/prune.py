@@ -10,6 +10,7 @@ from tracemill import home
 from tracemill.dataset.runs.folder import RUNS, RunFolder
 from tracemill.dataset.runs.results import Outcome, Plan, Staged, Validation
 from tracemill.dataset.state import DATASET, DatasetState
+from tracemill.dataset.versions.kept_faults import kept_faults_key
 from tracemill.dataset.versions.manifest import (
     COUNTS,
     LATEST,
@@ -131,7 +132,8 @@ def _plan(storage: Storage, retention: Retention, generations: bool, beside_a_ru
 
     for name, keys in versions.items():
         if name in whole and name not in kept:
-            doom(f"version {name}", [key for key in (*keys, uses_key(name)) if key in tree.entries])
+            own = (*keys, uses_key(name), kept_faults_key(name))
+            doom(f"version {name}", [key for key in own if key in tree.entries])
         elif name not in whole and tree.quiet(keys):
             doom("unfinished versions", keys)
     for run, keys in runs.items():

@@ -16,6 +16,7 @@ from tracemill.dataset.runs.settings import Settings
 from tracemill.dataset.runs.tuning import TUNING, Tuning
 from tracemill.dataset.runs.usage import Cost, cost_of
 from tracemill.dataset.sessions import Session, run_sessions
+from tracemill.dataset.versions.history import withdrawal_of
 from tracemill.dataset.versions.reader import Version, read_version
 from tracemill.errors import Stopped
 from tracemill.recipe import Recipe
@@ -148,6 +149,7 @@ def read_run_status(
         status.version = outcome.version
         if outcome.kind != "trial":
             status.damage = _damage(read_version(run.storage, outcome.version))
+            status.damage = withdrawal_of(run.storage, outcome.version) or status.damage
     if status.plan is None:
         status.staged = len(run.storage.list(run.key("staged")))
         return status

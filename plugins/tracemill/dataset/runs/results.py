@@ -276,6 +276,7 @@ class Validation(msgspec.Struct, frozen=True):
     warnings: list[str]  # in a trial, they only warn
     spending: Spending | None = None
     length_bias: str | None = None  # why a partial version is no fair sample
+    functions: dict[str, str] = {}  # as in the manifest
 
 
 class SourceProjection(msgspec.Struct, frozen=True):

@@ -127,6 +127,7 @@ class Manifest(msgspec.Struct, frozen=True):
     spending: Spending | None = None
     length_bias: str | None = None
     earlier_template_kwargs: list[dict[str, Any]] = []  # a row may have been made with these, from the same prompt
+    functions: dict[str, str] = {}  # a digest of each of the recipe's own checks and graders, by its place there
     amends: str | None = None  # the version that this is, less its forgotten rows
     mixed: list[str] = []  # how the servers behind its rows differ, if they do
 

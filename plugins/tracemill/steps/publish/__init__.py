@@ -12,6 +12,7 @@ from itertools import chain
 
 from tracemill.dataset.keys import version_content
 from tracemill.dataset.runs.results import Outcome, Plan, Validation
+from tracemill.dataset.versions.kept_faults import kept_faults_of_run, store_kept_faults
 from tracemill.dataset.versions.manifest import LATEST, PUBLISHING, File, Latest, Manifest, version_name
 from tracemill.dataset.versions.reader import Version, read_version
 from tracemill.dataset.versions.ready import ReadyShard
@@ -89,6 +90,8 @@ def publish(run: Run, processes: int = 1) -> Outcome:
         outcome = Outcome("published", name, run.version_folder(name), moved_latest=standing == name)
         remark = "" if standing == name else f"; {LATEST} stays on {standing}, which is later or larger"
         log.info("Published %s %s%s", "the partial version" if manifest.partial else "version", name, remark)
+    if not run.settings.trial:
+        store_kept_faults(storage, outcome.version, kept_faults_of_run(storage, due.validation))
     storage.delete(storage.list(due.folder))
     run.folder.write("outcome.json", outcome)
     return outcome

@@ -55,8 +55,8 @@ def write_version(run: Run, validation: Validation, name: str, jobs: Jobs, shard
     folder = VersionWriter(storage, run.version_folder(name), output)
     # These first. A link keeps its file's age, and `prune` takes a folder of old files for an abandoned one.
     rejected = [part for staged in run.staged() for part in staged.rejected_parts]
-    tables = (read_table(storage, part) for part in rejected) if rejected else [REJECTED.empty_table()]
-    for number, table in enumerate(tables):
+    tables = (read_table(storage, part, REJECTED.names, may_lack_some=True) for part in rejected)
+    for number, table in enumerate(tables if rejected else [REJECTED.empty_table()]):
         folder.add(f"rejected/part-{number:05d}.parquet", to_parquet(table), len(table))
     for number, key in enumerate(run.folder.plan().duplicates):
         table = read_table(storage, key)
@@ -158,6 +158,7 @@ def _describe(run: Run, validation: Validation, name: str, splits: dict[str, int
         recipe=run.recipe.public(),
         spending=validation.spending,
         length_bias=validation.length_bias,
+        functions=validation.functions,
         earlier_template_kwargs=run.settings.earlier_kwargs,
         servers=[session for id_ in validation.sessions if (session := read_session(run.storage, id_))],
         mixed=mixture(run.storage, model, validation.sessions),

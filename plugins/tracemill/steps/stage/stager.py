@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from tracemill.dataset import origins
 from tracemill.dataset.keys import conversation_id
-from tracemill.dataset.records import PROMPTS, REJECTED, Script
+from tracemill.dataset.records import PROMPTS, STAGED_REJECTED, Script
 from tracemill.dataset.runs.results import Example, SourceReading, Staged
 from tracemill.dataset.tombstones import Forgotten
 from tracemill.errors import FatalError, suggestion
@@ -34,6 +34,7 @@ from tracemill.steps.stage.benchmarks import Benchmarks
 from tracemill.steps.stage.checks import PromptCheck
 from tracemill.steps.stage.extent import LEAST_ROWS, Extent, paid_for
 from tracemill.steps.stage.modes import RowModes
+from tracemill.steps.stage.rejected import traces_of
 from tracemill.steps.stage.scripts import ScriptReader
 from tracemill.storage import Storage
 from tracemill.storage.tables import to_parquet
@@ -77,7 +78,7 @@ class Stager:
         self._columns = Columns(source)
         folder = f"{folder}/{uuid.uuid4().hex[:8]}"
         self._prompts = _PartWriter(run.storage, f"{folder}/prompts", PROMPTS)
-        self._rejected = _PartWriter(run.storage, f"{folder}/rejected", REJECTED)
+        self._rejected = _PartWriter(run.storage, f"{folder}/rejected", STAGED_REJECTED)
 
         # The account of the rows.
         self._read = 0
@@ -176,7 +177,9 @@ class Stager:
         except BadRow as error:
             reason = str(error).encode(errors="replace").decode()
             rejected = {"source": self._label, "file": file, "position": row.position, "reason": reason}
-            self._rejected.add(rejected, size=len(reason))
+            own_id = self._reader.shapes.row_id(row.values) or str(number)
+            traces = traces_of(row, own_id, self._source, self._forgotten)
+            self._rejected.add(rejected | traces, size=len(reason) + len(traces["text"]))
             self._problems.note(f"{file}, row {row.position}", reason)
             return None
         hashes = _Hashes(exact=int(id_[:16], 16), loose=task_hash(script, self._dedupe))

@@ -61,6 +61,7 @@ def validate(run: Run) -> Validation:
         total=total,
         sources=counts.by_source,
         replay=choice.replay,
+        functions=run.judge.user_code(),
         sessions=choice.sessions,
         journals=choice.files,
         lengths=lengths(verdicts),
