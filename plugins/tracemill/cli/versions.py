@@ -87,6 +87,8 @@ def versions(uri: Uri, connection: Connection = None, as_json: AsJson = False) -
 
     history = read_history(_published_data_set(uri, connection))
     if as_json:
+        if history.damaged:  # a program must not take the list for whole
+            raise FatalError("\n".join(history.damaged))
         print_json({"versions": list(map(_as_dict, history.entries)), "withdrawn": history.withdrawn})
         return
     lines = []
