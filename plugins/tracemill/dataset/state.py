@@ -54,6 +54,7 @@ class Notes(msgspec.Struct, frozen=True):
     finished: dict[str, int] = {}
     fingerprints: dict[str, str] = msgspec.field(default_factory=dict, name="basis")
     sampled: list[str] = []  # the sources whose `shuffle` draws rows by their position
+    to_read: dict[str, int] = {}  # prompts, of the sources with `tokens` that have needed more than were read at first
 
 
 def fingerprints(model: ModelSpec, seed: int, epoch: int, more: Mapping[str, object]) -> dict[str, str]:

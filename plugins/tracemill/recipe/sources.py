@@ -17,7 +17,7 @@ from tracemill.recipe.sampling import Sampling
 Format = Literal["json", "parquet", "arrow", "csv", "xlsx", "text"]
 Scalar = bool | int | float | str | None
 
-FOR_GENERATING = ("sampling", "template_kwargs", "keep_columns", "reference_column", "grade", "keep_replies")
+FOR_GENERATING = ("tokens", "sampling", "template_kwargs", "keep_columns", "reference_column", "grade", "keep_replies")
 
 
 class Condition(Section):
@@ -74,6 +74,7 @@ class Source(Section):
     system: Replace | Literal["keep", "drop"] = "keep"
     turns: Literal["all", "first", "last"] | None = None  # all, except that a request asks for the last
     limit: Count | None = None
+    tokens: Count | None = None
     top_up: Count | None = None
     up_to: Count | None = None
     shuffle: bool = False

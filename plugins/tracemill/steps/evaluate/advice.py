@@ -23,11 +23,13 @@ def whether_to_generate(with_it: Speed, without: Speed) -> tuple[bool, str]:
 
 def lines_for_more(recipe: Recipe, source: Source, staged: Staged, *, limit: int | None, is_greedy: bool) -> list[str]:
     """The lines that would double a source, and keep what is generated. None would if it is used up and greedy."""
-    prompts = staged.read - staged.rejected - sum(staged.filtered.values())
+    prompts = staged.prompts
+    lines = [f"tokens: {2 * source.tokens}"] if source.tokens else []
     if limit and (limit < prompts or not staged.reading.whole):
-        lines = [f"limit: {min(2 * limit, prompts) if staged.reading.whole else 2 * limit}"]
+        lines.append(f"limit: {min(2 * limit, prompts) if staged.reading.whole else 2 * limit}")
         if source.up_to and source.up_to < 2 * limit:
             lines.append(f"up_to: {2 * limit}")
+    if lines:
         return lines
     if is_greedy:
         return []

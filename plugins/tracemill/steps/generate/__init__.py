@@ -4,7 +4,10 @@ import asyncio
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from tracemill.dataset.runs.closing import close_run
 from tracemill.dataset.runs.folder import RunFolder
@@ -16,6 +19,8 @@ from tracemill.storage import StorageError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _MOST_OUTAGES = 5
 
 
@@ -24,10 +29,15 @@ def generate(run: Run, index: int, next_may_load: threading.Event | None = None)
 
     It sets `next_may_load` once it has begun, and the chunks before it are nearly finished.
     """
+    outlasting_outages(run, partial(_attempt, run, index, next_may_load or threading.Event()))
+
+
+def outlasting_outages(run: Run, work: Callable[[], T]) -> T:
+    """If storage goes away, `work` begins again once it is back."""
     outages = 0
     while True:
         try:
-            return _attempt(run, index, next_may_load or threading.Event())
+            return work()
         except StorageError:
             outages += 1
             may_wait = run.storage.remote and outages <= _MOST_OUTAGES

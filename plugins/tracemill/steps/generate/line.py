@@ -13,10 +13,10 @@ _TRUSTED_SECONDS = 5 * SHARE_SECONDS  # so that no slot waits long for a chunk t
 def has_begun_all(run: RunFolder, index: int) -> bool:
     """Whether the chunk has begun all its conversations."""
     progress = chunk_progress(run, index)
-    return progress is not None and ((progress.live and not progress.unbegun) or _is_finished(progress))
+    return progress is not None and ((progress.live and not progress.unbegun) or is_finished(progress))
 
 
-def _is_finished(progress: ChunkProgress) -> bool:
+def is_finished(progress: ChunkProgress) -> bool:
     """A chunk that was paused is done only for now."""
     return progress.state == "done" and not any(progress.left.values())
 
@@ -31,7 +31,7 @@ class EarlierChunks:
 
     def poll(self) -> None:
         found = [progress for index in self._unfinished if (progress := chunk_progress(self._run, index))]
-        done = {progress.index for progress in found if _is_finished(progress)}
+        done = {progress.index for progress in found if is_finished(progress)}
         self._unfinished = [index for index in self._unfinished if index not in done]
         self._running = [progress for progress in found if progress.state == "running"]
 

@@ -14,14 +14,25 @@ from tracemill.steps.plan.work import Work
 from tracemill.storage import Storage
 from tracemill.storage.scatter import Scatter
 from tracemill.storage.tables import read_table, to_parquet, values
+from tracemill.wording import counted
 
 _MOST_CHUNKS = 1000  # Airflow maps at most 1024 tasks
 
 
 def write_chunks(
-    storage: Storage, selection: list[str], work: Work, *, order: NDArray[np.intp], least_size: int, folder: str
+    storage: Storage,
+    selection: list[str],
+    work: Work,
+    *,
+    order: NDArray[np.intp],
+    least_size: int,
+    folder: str,
+    after: int | None = None,
 ) -> list[Chunk]:
-    """`order` has the indices of the work's entries, in the order in which they are to be generated."""
+    """`order` has the indices of the work's entries, in the order in which they are to be generated.
+
+    `after`: how many chunks come before these, in a run that may get more.
+    """
     if not len(order):
         return []
     edges = _edges(work.first_key[order], least_size)
@@ -41,9 +52,11 @@ def write_chunks(
             key = f"{folder}/chunks/{number:05d}.parquet"
             storage.put(key, to_parquet(prompts))
             needs = set(work.needs[order[first:end]].tolist())
+            index = number + (after or 0)
+            of_all = f" of {len(edges) - 1}" if after is None else ""
             chunk = Chunk(
-                index=number,
-                label=f"chunk {number + 1} of {len(edges) - 1}: {len(prompts):,} prompts",
+                index=index,
+                label=f"chunk {index + 1}{of_all}: {counted(len(prompts), 'prompt')}",
                 sources=dict(Counter(values(prompts["source"]))),
                 prompts=key,
                 journals=sorted({file for each in needs for file in work.journals[each]}),

@@ -17,9 +17,11 @@ _CHARACTERS_IN_A_TOKEN = 4
 def may_sort_by_length(recipe: Recipe) -> bool:
     """Not with a budget, which may end the run anywhere: what the run has by then must be a fair sample.
 
-    Nor if the gate lets most replies be truncated: sorting would put enough of them in a row to trip the breaker.
+    Nor if the gate lets most replies be truncated: sorting would put enough of them in a row to trip the breaker. Nor
+    with a target in tokens, since then no plan knows which prompts are the last.
     """
-    return recipe.budget == Budget() and recipe.validation.max_truncated <= 0.5
+    has_targets = any(source.tokens for source in recipe.sources)
+    return recipe.budget == Budget() and recipe.validation.max_truncated <= 0.5 and not has_targets
 
 
 def sorted_stretch(prompts: int) -> int:
@@ -27,16 +29,17 @@ def sorted_stretch(prompts: int) -> int:
     return min(_LAST_STRETCH, prompts * 3 // 4)
 
 
-def in_order(work: Work, replies: pa.Table, long_first: bool) -> NDArray[np.intp]:
+def in_order(work: Work, replies: pa.Table, long_first: bool, ranks: NDArray[np.intp]) -> NDArray[np.intp]:
     """Begun conversations come first, by their files, so that a chunk reads few. The rest follow by their first key.
 
     That is a hash, so sources are evenly mixed, any first part is a fair sample, and conversations that begin alike
     meet and share their first reply. Only the last stretch is by length, so that the run ends on short replies.
-    Each source keeps its places there, so the mix holds wherever the run is ended.
+    Each source keeps its places there, so the mix holds wherever the run is ended. `ranks` are the selection's.
     """
     rank_of_files = np.argsort(sorted(range(len(work.journals)), key=work.journals.__getitem__))
     is_new = work.needs == 0
-    order = np.lexsort([work.first_key, rank_of_files[work.needs], is_new])  # by the last of these first
+    keys = [work.first_key, _by_rank(work, ranks[work.place]), rank_of_files[work.needs], is_new]
+    order = np.lexsort(keys)  # by the last of these first
     begun = np.count_nonzero(~is_new)
     start = max(len(order) - sorted_stretch(len(order)), int(begun))
     while 0 < start < len(order) and work.first_key[order[start]] == work.first_key[order[start - 1]]:
@@ -44,6 +47,21 @@ def in_order(work: Work, replies: pa.Table, long_first: bool) -> NDArray[np.intp
     if long_first and start < len(order):
         order[start:] = _by_length(work, order[start:], replies)
     return order
+
+
+def _by_rank(work: Work, ranks: NDArray[np.intp]) -> NDArray[np.uint64]:
+    """The first keys, dealt out again so that a source with `tokens` fills its places in its own order."""
+    ranked = np.flatnonzero(ranks >= 0)
+    if not len(ranked):
+        return work.first_key
+    dealt = work.first_key.copy()
+    for _, own in groups(work.source[ranked]):
+        entries = ranked[own]
+        dealt[entries[np.argsort(ranks[entries])]] = np.sort(dealt[entries])
+    _, first_entries, opening_of_entry = np.unique(work.first_key, return_index=True, return_inverse=True)
+    earliest = dealt[first_entries]
+    np.minimum.at(earliest, opening_of_entry, dealt)
+    return earliest[opening_of_entry]
 
 
 def _by_length(work: Work, entries: NDArray[np.intp], replies: pa.Table) -> NDArray[np.intp]:

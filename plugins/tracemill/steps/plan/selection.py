@@ -1,4 +1,4 @@
-"""Which staged prompts a run uses: de-duplication across sources, and each source's limit."""
+"""Which staged prompts a run uses: de-duplication across sources, and each source's limit or target."""
 
 import logging
 from collections.abc import Iterator
@@ -14,26 +14,44 @@ from tracemill.dataset.records import DUPLICATES, seeded_order
 from tracemill.dataset.runs.results import InputCounts, Staged
 from tracemill.dataset.runs.settings import Settings
 from tracemill.recipe import Recipe, Source
+from tracemill.steps.plan.targets import Targets
 from tracemill.storage import Storage
 from tracemill.storage.tables import among, read_table, to_parquet
+from tracemill.wording import counted
 
 log = logging.getLogger(__name__)
 
 _NAMES = ("source", "source_id", "id", "file", "position")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Selection:
     counts: dict[str, InputCounts]
-    prompts: list[str]  # Parquet files
+    files: dict[str, list[str]]  # of the prompts, by source
     duplicates: list[str]  # Parquet files that list them
+    ranks: NDArray[np.intp]  # each prompt's place in the order of its source, if that has a target; else -1
+
+    @property
+    def prompts(self) -> list[str]:
+        return [file for files in self.files.values() for file in files]
 
 
 def select(
-    storage: Storage, recipe: Recipe, settings: Settings, sources: list[Staged], *, replies: pa.Table, folder: str
+    storage: Storage,
+    recipe: Recipe,
+    settings: Settings,
+    sources: list[Staged],
+    *,
+    replies: pa.Table,
+    folder: str,
+    targets: Targets | None = None,
+    quiet: bool = False,
 ) -> Selection:
-    """Write the selected prompts below `folder`. `replies` has the source and conversation of all that is paid for."""
-    selection = Selection(counts={}, prompts=[], duplicates=[])
+    """Write the selected prompts below `folder`. `replies` has the source and conversation of all that is paid for.
+
+    Without `targets`, a source with `tokens` gives all the prompts that it could come to take.
+    """
+    selection = Selection(counts={}, files={}, duplicates=[], ranks=np.empty(0, np.intp))
     selected = _Selected(storage)
     for source, staged in zip(recipe.sources, sources, strict=True):
         parts = [read_table(storage, part, ["exact", "loose"]) for part in staged.parts]
@@ -42,25 +60,38 @@ def select(
         # The same prompt in another mode gives other replies, so it is no duplicate.
         identity ^= np.uint64(int(mode_tag(source)[:16] or "0", 16))
 
-        order = _by_preference(source, staged, exact, replies)
-        chosen = _first_distinct(order, identity, selected.identities)[: settings.limits[source.label]]
-        if source.limit and len(chosen) < source.limit:
+        is_paid = among(exact, replies.filter(pc.equal(replies["source"], source.label))["conversation"].to_numpy())
+        order = _by_preference(source, staged, exact, is_paid)
+        limit = settings.limits[source.label]
+        if targets and source.tokens:
+            order = targets.in_order(source.label, order, exact, is_paid)
+            candidates = _first_distinct(order, identity, selected.identities)[:limit]
+            chosen = candidates[: targets.take(source, staged, candidates, is_paid[candidates])]
+            targets.keep_order(source.label, exact[order], is_used=is_paid[order] | np.isin(order, chosen))
+        else:
+            chosen = _first_distinct(order, identity, selected.identities)[:limit]
+        if source.limit and len(chosen) < source.limit and not (source.tokens or quiet):
             _warn_of_unmet_limit(source, staged, len(chosen))
         selected.add(staged, chosen, identity[chosen])
 
         is_like_a_selected_one = among(identity, selected.identities)
-        filtered = {**staged.filtered, "limit": int(np.count_nonzero(~is_like_a_selected_one))}
+        beyond = "tokens" if source.tokens and len(chosen) != limit else "limit"
+        filtered = {**staged.filtered, beyond: int(np.count_nonzero(~is_like_a_selected_one))}
         is_duplicate = is_like_a_selected_one.copy()
         is_duplicate[chosen] = False
         duplicates = np.flatnonzero(is_duplicate)
         if len(duplicates):
             key = f"{folder}/duplicates/{source.label}.parquet"
-            selected.list_duplicates(staged, duplicates, identity[duplicates], key)
+            example = selected.list_duplicates(staged, duplicates, identity[duplicates], key)
             selection.duplicates.append(key)
+            if not quiet:
+                log.info("%s: %s, such as %s", source.label, counted(len(duplicates), "duplicate"), example)
 
         if settings.trial:  # a sample of the full run's prompts, so that none of it is wasted
             filtered["trial"] = max(0, len(chosen) - settings.trial)
-            chosen = chosen[np.argsort(seeded_order(exact[chosen], "trial"))[: settings.trial]]
+            if not source.tokens:  # else only the first are sure to be taken
+                chosen = chosen[np.argsort(seeded_order(exact[chosen], "trial"))]
+            chosen = chosen[: settings.trial]
         selection.counts[source.label] = InputCounts(
             read=staged.read,
             selected=len(chosen),
@@ -70,7 +101,14 @@ def select(
             filtered_by={reason: count for reason, count in filtered.items() if count},
         )
         sizes = [len(part) for part in parts]
-        selection.prompts.extend(_files_with(storage, staged, rows=np.sort(chosen), sizes=sizes, folder=folder))
+        files = _files_with(storage, staged, rows=np.sort(chosen), sizes=sizes, folder=folder)
+        selection.files[source.label] = files
+        ranks = np.argsort(chosen) if source.tokens else np.full(len(chosen), -1)
+        selection.ranks = np.concatenate([selection.ranks, ranks])
+        if targets and source.tokens:
+            selection.counts[source.label].shortfall = targets.by_source[source.label].shortfall
+        elif targets:
+            targets.pass_over(files)
     return selection
 
 
@@ -78,10 +116,11 @@ def _column(parts: list[pa.Table], name: str) -> NDArray[np.uint64]:
     return np.concatenate([np.empty(0, np.uint64), *(part[name].to_numpy() for part in parts)])
 
 
-def _by_preference(source: Source, staged: Staged, exact: NDArray[np.uint64], replies: pa.Table) -> NDArray[np.intp]:
+def _by_preference(
+    source: Source, staged: Staged, exact: NDArray[np.uint64], is_paid: NDArray[np.bool_]
+) -> NDArray[np.intp]:
     """The source's rows. What has been paid for goes first, so that new rows in a source never push it out."""
-    paid = replies.filter(pc.equal(replies["source"], source.label))["conversation"].to_numpy()
-    is_unpaid = ~among(exact, paid)
+    is_unpaid = ~is_paid
     if source.shuffle and not staged.sampled:
         return np.lexsort([seeded_order(exact, source.seed), is_unpaid])
     return np.argsort(is_unpaid, kind="stable")
@@ -101,9 +140,8 @@ def _warn_of_unmet_limit(source: Source, staged: Staged, count: int) -> None:
         why = "it has no more"
     else:
         why = "the others that were read are duplicates. Put it before the earlier sources, or raise its limit"
-    log.warning(
-        "%s: the limit of %s is not met. It gives %s prompts: %s.", source.label, f"{source.limit:,}", f"{count:,}", why
-    )
+    given = counted(count, "prompt")
+    log.warning("%s: the limit of %s is not met. It gives %s: %s.", source.label, f"{source.limit:,}", given, why)
 
 
 def _files_with(
@@ -137,8 +175,11 @@ class _Selected:
         self._rows.append((staged, rows))
         self.identities = np.concatenate([self.identities, identities])
 
-    def list_duplicates(self, staged: Staged, rows: NDArray[np.intp], identities: NDArray[np.uint64], key: str) -> None:
-        """Store at `key` the list of these duplicate rows of a source. `identities` tells which row each repeats."""
+    def list_duplicates(self, staged: Staged, rows: NDArray[np.intp], identities: NDArray[np.uint64], key: str) -> str:
+        """Store at `key` the list of these duplicate rows of a source, and return its first entry in words.
+
+        `identities` tells which row each repeats.
+        """
         order = np.argsort(self.identities)
         repeated = order[np.searchsorted(self.identities, identities, sorter=order)]
         places, place_of_row = np.unique(repeated, return_inverse=True)
@@ -156,8 +197,7 @@ class _Selected:
             "repeats_conversation_id": theirs["id"],
         }
         self._storage.put(key, to_parquet(pa.table(columns, DUPLICATES).combine_chunks()))
-        first = ours["source_id"][0]
-        log.info("%s: %s duplicates, such as row %s: %s", staged.source, f"{len(rows):,}", first, reasons[0])
+        return f"row {ours['source_id'][0]}: {reasons[0]}"
 
     def _names_at(self, places: NDArray[np.intp]) -> Iterator[pa.Table]:
         """`places`: among all the selected prompts, ascending."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from tracemill.dataset.prompts import prompts_in
 from tracemill.dataset.records import Asked, Generation, Prompt
 from tracemill.quality.judged_records import JudgedRecords
 from tracemill.storage import Storage
-from tracemill.storage.tables import read_table
+from tracemill.storage.tables import among, read_table
 
 _ENTRY = np.dtype(
     [
@@ -40,6 +40,10 @@ class Work:
     answered: NDArray[np.intp]  # characters of the source's own answers
     needs: NDArray[np.intp]  # an index into `journals`
     journals: list[tuple[str, ...]]  # sets of files that hold earlier records; the first is empty
+
+    def without(self, conversations: NDArray[np.uint64]) -> "Work":
+        stays = ~among(self.conversation, conversations)
+        return replace(self, **{name: getattr(self, name)[stays] for name in _ENTRY.names or ()})
 
 
 @dataclass(frozen=True)

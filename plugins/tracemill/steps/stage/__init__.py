@@ -3,16 +3,17 @@
 import logging
 from itertools import chain
 
+from tracemill.dataset.runs.closing import closed
 from tracemill.dataset.runs.results import Staged
 from tracemill.dataset.state import DatasetState
 from tracemill.dataset.tombstones import Forgotten, read_forgotten
 from tracemill.digest import digest
-from tracemill.errors import UsageError
+from tracemill.errors import FatalError, UsageError
 from tracemill.recipe import Source
 from tracemill.sources.places.locate import Located, locate
 from tracemill.steps.run import Run
 from tracemill.steps.stage.benchmarks import Benchmarks
-from tracemill.steps.stage.extent import extent_of
+from tracemill.steps.stage.extent import extent_of, limits_to_read
 from tracemill.steps.stage.modes import RowModes
 from tracemill.steps.stage.scripts import benchmark_scripts
 from tracemill.steps.stage.stager import Stager
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 # Raise this when the same file would stage differently, so that sources are read again.
 _REVISION = 5
-_CHOSEN_BY_PLAN = {"limit", "shuffle", "seed", "top_up", "up_to"}
+_CHOSEN_BY_PLAN = {"limit", "tokens", "shuffle", "seed", "top_up", "up_to"}
 _USED_LATER = {"sampling", "template_kwargs", "grade", "keep_replies"}
 _WHOLE = "staged"  # the name of the document for a source that was read to its end, in order
 _LOGGED_CHARS = 300
@@ -32,14 +33,49 @@ def stage(run: Run, label: str, logs_prompts: bool = True) -> Staged:
     pinned = f"staged/{label}.json"
     if staged := run.folder.read(pinned, Staged):
         return staged
-    source = next(source for source in run.recipe.sources if source.label == label)
+    source = _source(run, label)
+    staged = _staged(run, source, limits={})
+    if logs_prompts:
+        _log_prompts(staged)
+    if staged.arguments:
+        modes = RowModes(run.chat, run.recipe, source)
+        run.add_modes(label, {arguments: modes.mode(arguments) for arguments in staged.arguments})
+    return run.folder.write_once(pinned, staged)
+
+
+def read_on(run: Run, label: str, prompts: int) -> None:
+    """In mid-run, stage at least so many prompts of a source, and twice as many as so far."""
+    pinned = f"staged/{label}.json"
+    before = run.folder.require(pinned, Staged)
+    prompts = max(prompts, 2 * before.prompts)
+    state = DatasetState(run.storage)
+    state.note(run.settings, to_read=state.notes().to_read | {label: prompts})
+    log.info("%s needs more prompts than have been read, so it is read further.", label)
+    staged = _staged(run, _source(run, label), limits={label: prompts})
+    if new := staged.arguments.keys() - before.arguments.keys():
+        raise FatalError(
+            f"Source {label}: its later rows ask for a mode that this run has not begun with ({min(new)}). Start a new "
+            "run, which reads that far from the start, and keeps what has been generated."
+        )
+    if not closed(run.folder):  # else `tracemill finish` may be publishing the rows that were read so far
+        run.folder.write(pinned, staged)
+
+
+def _source(run: Run, label: str) -> Source:
+    return next(source for source in run.recipe.sources if source.label == label)
+
+
+def _staged(run: Run, source: Source, limits: dict[str, int]) -> Staged:
+    """`limits` go before the run's own."""
+    label = source.label
     forgotten = read_forgotten(run.storage)
     if label in forgotten.sources:
         raise UsageError(f"The source {label} has been forgotten with `tracemill forget`. Take it out of the recipe.")
     located = locate(source, run.connections, run.hub_token, run.stop)
     excluded = [locate(each, run.connections, run.hub_token, run.stop, benchmark=True) for each in run.recipe.exclude]
     folder = f"work/staged/{label}/{_fingerprint(run, source, [located, *excluded], forgotten)}"
-    extent = extent_of(source, run.settings.limits, DatasetState(run.storage).notes())
+    notes = DatasetState(run.storage).notes()
+    extent = extent_of(source, limits_to_read(run.recipe, run.settings.limits, notes) | limits, notes)
     partial_name = f"part-{digest(extent, source.shuffle and source.seed)}"
 
     staged = _stored(run.storage, folder, partial_name) if extent else None
@@ -51,13 +87,8 @@ def stage(run: Run, label: str, logs_prompts: bool = True) -> Staged:
         staged = Stager(run, source, located, benchmarks=benchmarks, forgotten=forgotten, folder=folder).stage(extent)
         name = _WHOLE if staged.reading.whole and not staged.sampled else partial_name
         staged = documents.write_once(run.storage, f"{folder}/{name}.json", staged)
-    _report(staged, cached)
-    if logs_prompts:
-        _log_prompts(staged)
-    if staged.arguments:
-        modes = RowModes(run.chat, run.recipe, source)
-        run.add_modes(label, {arguments: modes.mode(arguments) for arguments in staged.arguments})
-    return run.folder.write_once(pinned, staged)
+    _report(source, staged, cached)
+    return staged
 
 
 def _fingerprint(run: Run, source: Source, places: list[Located], forgotten: Forgotten) -> str:
@@ -88,10 +119,12 @@ def _stored(storage: Storage, folder: str, name: str) -> Staged | None:
     return staged
 
 
-def _report(staged: Staged, cached: bool) -> None:
+def _report(source: Source, staged: Staged, cached: bool) -> None:
     label = staged.source
     reading = staged.reading
-    extent = "" if reading.whole else ", and the limit needs no more"
+    extent = ""
+    if not reading.whole:
+        extent = ", and more are read if the target needs them" if source.tokens else ", and the limit needs no more"
     unchanged = " (unchanged)" if cached else ""
     log.info("%s: %s rows, %s rejected%s%s", label, f"{staged.read:,}", f"{staged.rejected:,}", extent, unchanged)
     for arguments, count in staged.arguments.items():

@@ -17,7 +17,10 @@ _SPARE = 8  # SGLang takes no request that comes within a few tokens of its room
 def need_beyond(run: Run, room: int) -> int | None:
     """The tokens that some conversation with work left may come to, if that is more than `room`."""
     samplings = run.recipe.samplings
-    for prompt in prompts_of(run.storage, [chunk.prompts for chunk in run.folder.plan().chunks]):
+    plan = run.folder.plan()
+    may_take_more = {label for label, target in plan.targets.items() if target.open}
+    to_come = [part for staged in run.staged() if staged.source in may_take_more for part in staged.parts]
+    for prompt in prompts_of(run.storage, [*(chunk.prompts for chunk in plan.chunks), *to_come]):
         script, sampling, chat = prompt.script, samplings[prompt.source], run.chat.of(prompt.mode)
         # No token is shorter than a byte. The bytes count twice, for the markup of messages and tools.
         need = _need(script, sampling, said=_TEMPLATE_TOKENS + 2 * len(msgspec.json.encode(script)))

@@ -71,7 +71,7 @@ class Stint:
         budget, polled = self._run.budget(), 0.0
         with ThreadPoolExecutor(1) as thread:
             try:
-                work = thread.submit(generate_all, self._variant, len(self._run.folder.plan().chunks), self._serve)
+                work = thread.submit(generate_all, self._variant, len(self._run.folder.plan().tasks), self._serve)
                 while not wait([work], timeout=0.1).done and not self._run.stop.is_set():
                     if self._sessions:
                         self._pause_if_done()
