@@ -39,10 +39,11 @@ def estimate(tokens: NDArray[np.float64], target: int, most: int) -> Estimate:
     spread = (count * sample.var() / sample.mean() ** 2 + _ASSUMED_PROMPTS) / (count - 1 + _ASSUMED_PROMPTS)
     # As a factor, since lengths are skewed. Both the mean and the replies to come may be off.
     doubt = math.exp(_DEVIATIONS * math.sqrt(spread * (1 / count + 1 / max(1, rest))))
-    if rest * (doubt - 1) <= max(_SPARE_SHARE * (count + rest), _SPARE_PROMPTS):
-        more = rest * doubt
-    else:
-        more = min(rest / doubt, max(rest / 2, _FILLS_THE_SERVERS))
+    spare = max(_SPARE_SHARE * (count + rest), _SPARE_PROMPTS)
+    if rest * (doubt - 1) <= spare or rest <= 2 * spare:
+        more = min(rest * doubt, rest + spare)
+    else:  # no more than half of a large rest, since a source's later prompts may be unlike its first
+        more = max(rest / 2, min(rest / doubt, _FILLS_THE_SERVERS))
     take = min(count + math.ceil(more), max(_MOST_GROWTH * count, _FIRST_PROMPTS))
     return Estimate(max(take, surely_needed), needed=count + math.ceil(rest))
 
