@@ -213,7 +213,7 @@ def test_check_says_what_a_source_takes_and_calls_no_unneeded_row_filtered(mix):
     said = cli(
         "check", mix.set(sources=[{"path": "set.jsonl", "limit": 4}, {"path": "b.jsonl", "tokens": 20_000}]).path
     )
-    assert re.search(r"filtered +rejected +not needed +selected\nset +\w+ +1,000 +0 +0 +0 +996 +4\n", said)
+    assert re.search(r"filtered +rejected +not taken +selected\nset +\w+ +1,000 +0 +0 +0 +996 +4\n", said)
     assert "b: 0 of 20,000 tokens so far. It takes 20 prompts for now, and more as" in said
 
 

@@ -17,6 +17,11 @@ class Target(msgspec.Struct, frozen=True):
     at_most: int = 0  # that it could take of those that are read
     to_read: int = 0  # if it has to be read further
 
+    def prompts_to_come(self, selected: int) -> int:
+        """How many it is likely to take beyond those, as far as its replies tell."""
+        likely = min(self.needed or 0, self.available or self.needed or 0)
+        return max(0, likely - selected)
+
     def prompts_at(self, tokens: float, prompts: int) -> int:
         """How many prompts it takes in all, if so many `prompts` publish so many `tokens`."""
         if not tokens:
