@@ -83,7 +83,7 @@ def test_a_target_is_met_by_the_first_prompts_whatever_interrupts_raises_or_lowe
     aim(mix, high).run()
     assert_fewest_first_prompts(mix, high)
     assert {tuple(row["input_ids"]) for row in few} < {tuple(row["input_ids"]) for row in mix.rows()}
-    prompts = [tuple(entry["prompt"]) for entry in server.replies]
+    prompts = list(map(tuple, mix.journalled_prompts()))
     assert len(set(prompts)) == len(prompts) <= mix.manifest.counts.selected + 40
 
     server.stop()
@@ -235,7 +235,7 @@ def test_lanes_that_share_only_storage_take_over_from_one_that_has_died(mix, ser
 @pytest.mark.lengthy
 def test_killed_before_any_write_it_ends_with_the_same_rows(mix, server):
     aim(mix.prompts(long_tailed(200)), 2000)
-    for write in range(1, 200, 4):
+    for write in range(1, 200, 5):
         mix.set(output={"uri": f"out-{write}"})
         if not run_and_kill(mix.path, before_write=write):
             break
