@@ -24,6 +24,7 @@ from tracemill.steps.plan import targets
 from tracemill.steps.plan.estimate import estimate
 from tracemill.steps.run import Run, current_run
 from tracemill.steps.stage import extent, stager
+from tracemill.web.run_status import read_run_status
 
 
 def of_stated_length(text):
@@ -269,3 +270,11 @@ def test_one_dag_run_fills_a_target(mix):
     )
     embedded.run_dag(mix.folder, "tracemill_set")
     assert_fewest_first_prompts(mix, 9000)
+
+
+def test_status_counts_the_prompts_that_a_target_has_yet_to_take(mix):
+    mix.prompts([f"Case {at} #60#" for at in range(900)]).set(sources=[{"path": "set.jsonl", "limit": 10}]).run()
+    run = aim(mix, 50 * mix.manifest.statistics.output_tokens).planned()
+    status = read_run_status(run.folder, run.settings)
+    assert run.folder.plan().sources["set"].selected < 100
+    assert (status.overall.done, status.overall.total) == (10, pytest.approx(500, abs=1))
