@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import between, hosts, nights, publishing, real, scale, scheduler, slots, tuning, waste
+from benchmarks import between, hosts, nights, publishing, real, scale, scheduler, slots, targets, tuning, waste
 from benchmarks.harness import Figure
 from benchmarks.load import build_model
 
@@ -26,6 +26,7 @@ DEFAULT: dict[str, Benchmark] = {
 BY_NAME_ONLY: dict[str, Benchmark] = {
     "unequal-servers": slots.unequal_servers,
     "no-load-endpoint": slots.no_load_endpoint,
+    "targets": targets.targets,
     "scheduler": scheduler.under_scheduler,
     "tunnel": between.tunnel,
     "router-ramp-up": between.router_ramp_up,

@@ -136,12 +136,12 @@ class StageOperator(_Step):
 
 
 class PlanOperator(_Step):
-    """Returns the chunks, each as its index and label."""
+    """Returns the chunks, or the lanes of a run with targets, each as its index and label."""
 
     def _step(self, context: Context) -> list[dict[str, Any]]:
         from tracemill.steps.plan import plan
 
-        return [{"index": chunk.index, "label": chunk.label} for chunk in self._perform(context, plan).chunks]
+        return [{"index": index, "label": label} for index, label in enumerate(self._perform(context, plan).tasks)]
 
 
 class StartServerOperator(_Step):
@@ -162,9 +162,9 @@ class GenerateOperator(_Step):
         self.chunk = chunk
 
     def _step(self, context: Context) -> None:
-        from tracemill.steps.generate import generate
+        from tracemill.steps.lanes import generate_task
 
-        self._perform(context, generate, self.chunk["index"])
+        self._perform(context, generate_task, self.chunk["index"])
 
 
 class StopServerOperator(_Step):
@@ -176,9 +176,11 @@ class ValidateOperator(_Step):
     """Returns the batches in which the version can be written, each as its index and their count."""
 
     def _step(self, context: Context) -> list[dict[str, int]]:
+        from tracemill.steps.plan.again import settle
         from tracemill.steps.publish import count_batches
         from tracemill.steps.validate import validate
 
+        self._perform(context, settle)
         self._perform(context, validate)
         count = self._perform(context, count_batches)
         return [{"index": index, "count": count} for index in range(count)]

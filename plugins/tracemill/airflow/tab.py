@@ -101,6 +101,8 @@ def _unfinished_chunks(folder: RunFolder) -> set[int]:
     plan = folder.read("plan.json", Plan)
     if plan is None:
         return set()
+    if plan.lanes:  # any of them finds out what is left
+        return set(range(plan.lanes))
     done = {chunk.index for chunk in all_progress(folder) if chunk.state == "done"}
     return {chunk.index for chunk in plan.chunks} - done
 

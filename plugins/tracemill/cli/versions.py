@@ -252,25 +252,32 @@ def print_summary(manifest: Manifest, trial: bool) -> None:
 
 
 def _print_row_counts(manifest: Manifest, trial: bool) -> None:
-    def line(name: str, prompts: InputCounts | Counts, rows: OutputCounts | Counts, undrawn: int) -> dict[str, object]:
-        """`undrawn` are the prompts that a trial didn't draw, which are stored among the filtered ones."""
+    def line(name: str, inputs: list[InputCounts], rows: OutputCounts | Counts) -> dict[str, object]:
+        """The prompts that a trial didn't draw, or that were not taken, are stored among the filtered ones."""
+        undrawn = sum(each.filtered_by.get("trial", 0) for each in inputs)
+        not_taken = sum(each.not_taken for each in inputs)
+        selected = sum(each.selected for each in inputs)
         cells: dict[str, object] = {
             "source": name,
-            "read": prompts.read,
-            "duplicate": prompts.duplicate,
-            "filtered": prompts.filtered - undrawn,
-            "rejected": prompts.rejected,
+            "read": sum(each.read for each in inputs),
+            "duplicate": sum(each.duplicate for each in inputs),
+            "filtered": sum(each.filtered for each in inputs) - undrawn - not_taken,
+            "rejected": sum(each.rejected for each in inputs),
         }
+        if any(source.input.not_taken for source in manifest.sources):
+            cells["not taken"] = not_taken
         if trial:
-            cells |= {"outside the trial": undrawn, "in the trial": prompts.selected, "passed": rows.published}
+            cells |= {"outside the trial": undrawn, "in the trial": selected, "passed": rows.published}
         else:
-            cells |= {"selected": prompts.selected, "published": rows.published}
+            cells |= {"selected": selected, "published": rows.published}
         return cells | {"quarantined": rows.quarantined}
 
-    undrawn = {source.name: source.input.filtered_by.get("trial", 0) for source in manifest.sources}
-    lines = [line(source.name, source.input, source.output, undrawn[source.name]) for source in manifest.sources]
-    lines.append(line("total", manifest.counts, manifest.counts, sum(undrawn.values())))
+    lines = [line(source.name, [source.input], source.output) for source in manifest.sources]
+    lines.append(line("total", [source.input for source in manifest.sources], manifest.counts))
     table(list(lines[0]), [list(cells.values()) for cells in lines])
+    for source in manifest.sources:
+        if source.input.shortfall:
+            say(f"Source {source.name} has not met its target in tokens: {source.input.shortfall}.", "yellow")
 
 
 def _print_tokens_and_scores(manifest: Manifest) -> None:

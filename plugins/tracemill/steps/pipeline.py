@@ -20,10 +20,11 @@ from tracemill.recipe.connections import Connections
 from tracemill.recipe.form import Choices
 from tracemill.recipe.schema import MOST_PARALLEL_CHUNKS
 from tracemill.steps.finish import finish
-from tracemill.steps.generate import generate
 from tracemill.steps.generate.breaker import Tripped
 from tracemill.steps.generate.replay import Mismatch
+from tracemill.steps.lanes import generate_task
 from tracemill.steps.plan import plan
+from tracemill.steps.plan.again import settle
 from tracemill.steps.prepare import new_run_id, prepare
 from tracemill.steps.publish import publish
 from tracemill.steps.publish.processes import writers_on_this_host
@@ -49,7 +50,7 @@ def run_recipe(
     """A new run, which generates only what storage lacks. KeyboardInterrupt stops it cleanly."""
     with planned_run(recipe, connections, Choices(trial), scheduled=scheduled, run_id=run_id) as run:
         try:
-            generate_all(run, len(run.folder.plan().chunks))
+            generate_all(run, len(run.folder.plan().tasks))
         finally:
             run.release_servers()
         return conclude(run)
@@ -88,7 +89,7 @@ def finish_early(run: Run) -> Outcome:
 def conclude(run: Run, processes: int | None = None) -> Outcome:
     """`processes` write the shards; by default as many as this host has room for."""
     processes = processes or writers_on_this_host(run.recipe.output)
-    return finish(run, after=(validate, partial(publish, processes=processes)))
+    return finish(run, after=(settle, validate, partial(publish, processes=processes)))
 
 
 def generate_all(run: Run, chunks: int, serve: Callable[[Run], None] = start_server) -> None:
@@ -97,17 +98,18 @@ def generate_all(run: Run, chunks: int, serve: Callable[[Run], None] = start_ser
     A failed chunk doesn't stop the others, unless its cause would fail them too.
     """
     failures: dict[int, TracemillError] = {}
+    are_lanes = bool(run.folder.plan().lanes)  # each of which tries a chunk that has failed, and then fails as well
 
     def work(index: int, next_may_load: threading.Event) -> None:
         try:
-            perform(generate, run, index, next_may_load)
+            perform(generate_task, run, index, next_may_load)
         except Stopped:
             pass  # another chunk has the cause
         except TracemillError as error:
             failures[index] = error
             if isinstance(error, _FAILS_EVERY_CHUNK):
                 run.stop.set()  # before this thread takes the next chunk
-            elif index + 1 < chunks:
+            elif index + 1 < chunks and not are_lanes:
                 log.warning("Chunk %s has failed, and the others go on. %s", index + 1, str(error).partition("\n")[0])
         except BaseException:
             run.stop.set()
@@ -131,7 +133,7 @@ def generate_all(run: Run, chunks: int, serve: Callable[[Run], None] = start_ser
             run.stop.set()
             raise
     if failures:
-        raise _all_of(failures, chunks)
+        raise _all_of(failures, 1 if are_lanes else chunks)
 
 
 def _all_of(failures: dict[int, TracemillError], chunks: int) -> TracemillError:

@@ -13,6 +13,7 @@ from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, ServerState, all_progress, usage_of, waits
 from tracemill.dataset.runs.results import Lengths, Outcome, Plan, Projection, Validation
 from tracemill.dataset.runs.settings import Settings
+from tracemill.dataset.runs.targets import Target
 from tracemill.dataset.runs.tuning import TUNING, Tuning
 from tracemill.dataset.runs.usage import Cost, cost_of
 from tracemill.dataset.sessions import Session, run_sessions
@@ -108,7 +109,7 @@ class RunStatus:
         if self.validation and not self.validation.failures:
             return Phase.PUBLISHING
         is_generating = any(chunk.state == "running" for chunk in self.chunks)
-        if not is_generating and (self.closed or self.overall.done == self.overall.total):
+        if not is_generating and (self.closed or (self.overall.done == self.overall.total and not _untold(self))):
             return Phase.VALIDATING
         if not self.sessions or self.stalled or (self.waits and not self.tokens_per_second):
             return Phase.WAITING
@@ -264,18 +265,33 @@ def _add_progress(status: RunStatus, plan: Plan, chunks: list[ChunkProgress]) ->
             )
         )
 
-    all_left = left_by_source.total()
     for name, counts in plan.sources.items():
-        total = (counts.selected - plan.held_back.get(name, 0)) * samplings[name].samples
+        to_come = _open_targets(status)[name].prompts_to_come(counts.selected) if name in _open_targets(status) else 0
+        left_by_source[name] += to_come * samplings[name].samples
+        total = (counts.selected + to_come - plan.held_back.get(name, 0)) * samplings[name].samples
+        left_by_source[name] = min(left_by_source[name], total)  # a chunk may have prompts that a target didn't need
         status.sources.append(Progress(name, total=total, done=total - left_by_source[name]))
+    all_left = left_by_source.total()
     total = sum(source.total for source in status.sources)
     seconds = None
-    if status.tokens_per_second and not status.closed:
+    if status.tokens_per_second and not status.closed and not _untold(status):
         seconds = estimate.seconds_left(chunks, done=sum(chunk.done for chunk in status.chunks), left=all_left)
     if seconds:
         budget, started = status.recipe.budget, status.settings.started
         seconds = min(seconds, seconds_until_spent(budget, started, status.tokens, status.tokens_per_second))
     status.overall = Progress("All", total=total, done=total - all_left, seconds_left=seconds)
+
+
+def _open_targets(status: RunStatus) -> dict[str, Target]:
+    """Those for which this run may yet take more prompts."""
+    if status.plan is None or not status.plan.lanes or status.closed:
+        return {}
+    return {name: each for name, each in status.plan.targets.items() if each.open and status.settings.generates(name)}
+
+
+def _untold(status: RunStatus) -> bool:
+    """Whether nothing tells yet how many prompts some target needs."""
+    return any(target.needed is None for target in _open_targets(status).values())
 
 
 def _add_cost(status: RunStatus, chunks: list[ChunkProgress]) -> None:
@@ -284,7 +300,7 @@ def _add_cost(status: RunStatus, chunks: list[ChunkProgress]) -> None:
         usage_of(chunk for chunk in chunks if chunk.live),
         status.recipe,
         flags=(status.sessions[-1].server.flags or {}) if status.sessions else {},
-        tokens_left=_tokens_left(status, chunks),
+        tokens_left=None if _untold(status) else _tokens_left(status, chunks),
         idle_hours=status.tuning.idle_hours if status.tuning else 0,
     )
 

@@ -39,6 +39,7 @@ class CheckedSource:
     duplicate: int
     filtered: int
     rejected: int
+    not_taken: int
     selected: int
     columns: dict[str, str]
     prompts: list[Prompt]
@@ -56,6 +57,7 @@ class Checked(Result):
     selected: int
     left: int
     chunks: int
+    taking_more: list[str]  # the sources that have yet to meet their targets, and will add to the work
     warnings: list[str]
     refusals: list[str]
     _model: ModelSpec
@@ -64,10 +66,12 @@ class Checked(Result):
     _server_lines: list[Line]
 
     def print(self) -> None:
-        counts = ["read", "duplicate", "filtered", "rejected", "selected"]
+        counts = ["read", "duplicate", "filtered", "rejected", "not_taken", "selected"]
+        if not any(source.not_taken for source in self.sources):
+            counts.remove("not_taken")
         lines = [[s.name, ", ".join(s.shapes), *(getattr(s, count) for count in counts)] for s in self.sources]
         say()
-        table(["source", "shape", *counts], lines)
+        table(["source", "shape", *(count.replace("_", " ") for count in counts)], lines)
         for source in self.sources:
             say(f"\nColumns of {source.name}", "bold")
             say(f"  {self._accounts[source.name]}")
@@ -77,6 +81,8 @@ class Checked(Result):
         for line in self._server_lines:
             say(line.text, line.style)
         left = f"{self.left:,} of {counted(self.selected, 'prompt')}, in {counted(self.chunks, 'chunk')}"
+        if self.taking_more:
+            left += f", and then as many as it takes to meet the tokens of {', '.join(self.taking_more)}"
         say(f"Work left: {left}. Output: {self.uri}")
         for refusal in self.refusals:
             say(refusal, "red")
@@ -120,6 +126,7 @@ def check(recipe: Recipe, connections: Connections) -> Checked:
         selected=sum(source.selected for source in sources),
         left=sum(chunk.size for chunk in planned.chunks),
         chunks=len(planned.chunks),
+        taking_more=[label for label, target in planned.targets.items() if target.open],
         warnings=[*warnings, *(line.text for line in lines if line.is_warning)],
         refusals=outlook.refusals,
         _model=model,
@@ -156,8 +163,9 @@ def _source(staged: Staged, counts: InputCounts) -> CheckedSource:
         shapes=list(staged.shapes),
         read=counts.read,
         duplicate=counts.duplicate,
-        filtered=counts.filtered,
+        filtered=counts.filtered - counts.not_taken,
         rejected=counts.rejected,
+        not_taken=counts.not_taken,
         selected=counts.selected,
         columns=staged.reading.columns,
         prompts=prompts,

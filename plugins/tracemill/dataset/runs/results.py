@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from tracemill.dataset.runs.figures import duration, roughly
+from tracemill.dataset.runs.targets import Target
 from tracemill.recipe.sampling import Sampling
 from tracemill.wording import counted
 
@@ -55,6 +56,10 @@ class Staged(msgspec.Struct, frozen=True):
     sampled: bool = False  # its prompts are in a seeded order already
     reading: SourceReading = msgspec.field(default_factory=SourceReading)
 
+    @property
+    def prompts(self) -> int:
+        return self.read - self.rejected - sum(self.filtered.values())
+
 
 class InputCounts(msgspec.Struct):
     read: int = 0
@@ -63,6 +68,12 @@ class InputCounts(msgspec.Struct):
     filtered: int = 0
     rejected: int = 0
     filtered_by: dict[str, int] = {}
+    shortfall: str | None = None  # why the source has fewer tokens than its target
+
+    @property
+    def not_taken(self) -> int:
+        """The prompts beyond its limit or its target. They are stored among the filtered ones."""
+        return self.filtered_by.get("limit", 0) + self.filtered_by.get("tokens", 0)
 
 
 class Chunk(msgspec.Struct, frozen=True):
@@ -97,6 +108,15 @@ class Plan(msgspec.Struct, frozen=True):
     long_first: int = 0  # how many of the last prompts go in the order of their likely length
     held_back: dict[str, int] = {}  # prompts with work left, in the sources that this run is not to generate
     duplicates: list[str] = []  # Parquet files that list them
+    # With targets, a full run plans again as its chunks finish. That changes its selection, and adds chunks.
+    targets: dict[str, Target] = {}  # by source
+    lanes: int = 0  # tasks that take one chunk after another
+    finished_chunks: int | None = 0  # when it was made; None if it was settled for validation
+
+    @property
+    def tasks(self) -> list[str]:
+        """The label of each generate task."""
+        return [f"lane {lane + 1} of {self.lanes}" for lane in range(self.lanes)] or [c.label for c in self.chunks]
 
     @property
     def totals(self) -> dict[str, int]:

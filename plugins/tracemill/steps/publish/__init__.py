@@ -212,7 +212,12 @@ def _other_counts(plan: Plan, manifest: Manifest) -> str:
     """A note on input counts that differ from the version's. Rows that make no prompt cause no new version."""
     now = {name: count for name, count in plan.totals.items() if name != "selected"}
     other = [f"{count:,} {name}" for name, count in now.items() if count != getattr(manifest.counts, name)]
-    return f"That version has the counts of its own run. This run's differ: {', '.join(other)}." if other else ""
+    note = f"That version has the counts of its own run. This run's differ: {', '.join(other)}." if other else ""
+    told = {source.name: source.input.shortfall for source in manifest.sources}
+    for name, counts in plan.sources.items():
+        if counts.shortfall and counts.shortfall != told.get(name):
+            note += f" Source {name} has not met its target in tokens: {counts.shortfall}."
+    return note.strip()
 
 
 def _better(storage: Storage, old: Latest | None, new: Manifest) -> Latest:

@@ -43,10 +43,14 @@ def project(run: RunFolder, validation: Validation, manifest: Manifest) -> Proje
     for name, counts in run.plan().sources.items():
         seen = validation.sources[name]
         prompts = counts.selected + counts.filtered_by.get("trial", 0)
+        target = run.plan().targets.get(name)
+        if target and target.open:
+            prompts = target.prompts_at(seen.output_tokens, counts.selected - seen.pending)
         scale = prompts / max(1, counts.selected - seen.pending)
         truncated = seen.truncated / max(1, seen.rows)
         own = by_prompt.filter(pc.equal(by_prompt["source"], name))
-        sampled.append((own["output_tokens_sum"].to_numpy().astype(np.float64), prompts))
+        is_fixed = target and seen.output_tokens * scale >= target.tokens  # then only its prompts are in doubt
+        sampled.append((own["output_tokens_sum"].to_numpy().astype(np.float64), len(own) if is_fixed else prompts))
         tokens = round(seen.generated_tokens * scale)
         sources[name] = SourceProjection(prompts, tokens, truncated, likely_range(tokens, sampled[-1:]))
     tokens = sum(source.tokens for source in sources.values())
