@@ -40,6 +40,31 @@ def test_null_means_the_recipes_value_in_a_call_of_the_api_too(recipe):
     assert (changed.sampling, changed.budget) == (recipe.sampling, recipe.budget)
 
 
+@pytest.mark.parametrize("typed", ["50000000", "50,000,000", " 50 000 000 ", "50_000_000", "50M", "0.05b", "5e7", 5e7])
+def test_a_count_is_read_as_people_type_it(recipe, typed):
+    assert apply_form(recipe, {"budget_tokens": typed})[0].budget.tokens == 50_000_000
+
+
+def test_every_field_takes_text_or_a_number(recipe):
+    numbers = {"trial_rows": 1000, "temperature": 0.7, "top_p": 1, "max_new_tokens": 16384, "seed": -3, "samples": 2}
+    numbers |= {"budget_hours": 0.5, "budget_tokens": 0}
+    typed = {name: f"{number:,}" for name, number in numbers.items()} | {"tune_hours": " "}
+    changed, choices = apply_form(recipe, typed)
+    assert (changed, choices) == apply_form(recipe, numbers)
+    assert (changed.sampling.max_new_tokens, changed.budget.time, choices.trial) == (16384, 1800, 1000)
+
+
+def test_a_recipes_counts_are_read_in_the_same_way(project):
+    recipe = project.set(budget={"tokens": "1.5B"}, sampling={"max_new_tokens": "16,384"}).recipe
+    assert (recipe.budget.tokens, recipe.sampling.max_new_tokens) == (1_500_000_000, 16384)
+
+
+@pytest.mark.parametrize("typed", ["16.384", "16.000", "16,38", "0,500", "1,000 000", "1,5M", "1.0005k", "lots"])
+def test_a_count_that_could_be_misread_is_refused(recipe, typed):
+    with pytest.raises(UsageError, match=f"max_new_tokens: '{typed}' is not a whole number; write it as"):
+        apply_form(recipe, {"max_new_tokens": typed})
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -47,6 +72,10 @@ def test_null_means_the_recipes_value_in_a_call_of_the_api_too(recipe):
         ({"sources": ["a"], "generate_only": ["b"]}, "unknown source 'b'"),
         ({"generate_only": ["b"], "trial_rows": 1}, "A trial samples every source"),
         ({"top_p": 2}, r"sampling\.top_p: must be less"),
+        ({"temperature": "0,7"}, "temperature: '0,7' is not a plain number"),
+        ({"budget_hours": "30m"}, "budget_hours: '30m' is not a plain number"),
+        ({"budget_hours": "-1"}, "budget_hours: must be greater"),
+        ({"budget_tokens": "-1"}, r"budget\.tokens: must be greater"),
         ({"temprature": 1}, "Did you mean temperature"),
         ({"temprature": None}, "Did you mean temperature"),
         ({"model": {"trust_remote_code": True}}, "model: unknown key"),

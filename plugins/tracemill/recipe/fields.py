@@ -2,6 +2,7 @@
 
 import os
 import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -12,6 +13,9 @@ from tracemill.home import home
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*(/[\w.-]+)?")
+_EXPONENTS = {"k": "e3", "m": "e6", "b": "e9"}
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}([,_\s])\d{3}(\1\d{3})*")
+_SCALED = re.compile(r"(\d{1,20}(?:\.\d{1,9})?) ?([kmb]|e\+?\d\d?)")
 
 
 class Section(BaseModel):
@@ -34,6 +38,20 @@ def _name(value: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", value) or ".." in value:
         raise ValueError(f"{value!r} must be up to 100 letters, digits, '_', '.' or '-'")
     return value
+
+
+def _whole_number(value: Any) -> Any:
+    """A bare point is refused, since 16.000 is sixteen to some people and sixteen thousand to others."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if re.fullmatch(r"-?\d+", text) or _GROUPED.fullmatch(text):
+        return int(re.sub(r"[,_\s]", "", text))
+    if scaled := _SCALED.fullmatch(text):
+        number = Decimal(scaled[1] + _EXPONENTS.get(scaled[2], scaled[2]))
+        if number == int(number):
+            return int(number)
+    raise ValueError(f"{value!r} is not a whole number; write it as 16384, 16,384, 50k or 1.5M")
 
 
 def _seconds(value: Any) -> Any:
@@ -106,7 +124,8 @@ Name = Annotated[str, AfterValidator(_name)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
 TimeOfDay = Annotated[str, BeforeValidator(_time_of_day)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Count = Annotated[int, Field(ge=1, strict=True)]
+WholeNumber = Annotated[int, BeforeValidator(_whole_number)]
+Count = Annotated[int, Field(ge=1, strict=True), BeforeValidator(_whole_number)]
 Location = Annotated[str, AfterValidator(_absolute)]
 HubIdOrFolder = Annotated[str, AfterValidator(_hub_id_or_folder)]
 Program = Annotated[str, AfterValidator(_program)]

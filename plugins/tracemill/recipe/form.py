@@ -1,5 +1,6 @@
 """What one run may change of its recipe. Nothing here can execute: no interpreter, flag, path or code."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -7,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field, ValidationError, field_validator
 
 from tracemill.errors import UsageError, suggestion
-from tracemill.recipe.fields import Count, Section
+from tracemill.recipe.fields import Count, Section, WholeNumber
 from tracemill.recipe.load import problems_in
 from tracemill.recipe.schema import Recipe
 
@@ -24,17 +25,27 @@ class Form(Section):
     tune_hours: float | None = Field(default=None, gt=0)
     temperature: float | None = None
     top_p: float | None = None
-    max_new_tokens: int | None = None
-    seed: int | None = None
-    samples: int | None = None
+    max_new_tokens: WholeNumber | None = None
+    seed: WholeNumber | None = None
+    samples: WholeNumber | None = None
     refresh: Literal["new", "all"] | None = None
-    budget_hours: float | None = None
-    budget_tokens: int | None = None
+    budget_hours: float | None = Field(default=None, ge=0)
+    budget_tokens: WholeNumber | None = None
 
     @field_validator("*", mode="before")
     @classmethod
     def _empty_is_none(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = value.strip()
         return None if value in _EMPTY else value
+
+    @field_validator("tune_hours", "temperature", "top_p", "budget_hours", mode="before")
+    @classmethod
+    def _plain_decimal(cls, value: Any) -> Any:
+        """A comma is refused, since 1,500 is one and a half to some people."""
+        if isinstance(value, str) and not re.fullmatch(r"\s*(-?\d*\.?\d+)?\s*", value):
+            raise ValueError(f"{value!r} is not a plain number; write it as 2 or 0.5")
+        return value
 
 
 @dataclass(frozen=True)
