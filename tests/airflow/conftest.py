@@ -23,7 +23,7 @@ from tracemill.launch.agent.network import port_is_free
 SCENARIOS = (
     *("one_index", "only_failed", "running", "whole", "marked_failed", "worker_killed", "tuned"),
     *("qwen3-8b", "form", "browser", "steered", "then_retry", "then_stop", "broken", "interrupted"),
-    *("over_ssh", "queued", "scheduled"),
+    *("over_ssh", "queued", "scheduled", "mended"),
 )
 NOTIFYING = """
 from airflow.sdk import BaseNotifier
@@ -53,6 +53,7 @@ def write_dags(dags, home, model):
     projects["steered"].set(schedule=f"0 {(datetime.now(UTC).hour + 12) % 24} * * *", generate={"retry_delay": 600})
     projects["steered"].set(server={"launch": None, "connection": "keyed", "idle_timeout": 1200, "outage_timeout": 8})
     projects["broken"].set(samplng={}, **{"<img src=x>": 1}, generate={"chunk_size": 0})
+    projects["mended"].set(sources=[{"path": "mnded.jsonl"}], server={"idle_timeout": 600})
     (dags / "dags.py").write_text(
         "from tracemill.airflow import build_dags  # Airflow DAGs\n"
         + "".join(f"globals().update(build_dags({str(dags / name)!r}))\n" for name in SCENARIOS if name != "form")

@@ -1,7 +1,10 @@
 """The UI as a user meets it, in real Chromium."""
 
 import json
+import os
 import re
+import signal
+import socket
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -21,6 +24,19 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("airflow")]
 HOSTILE = "[denied] <img src=x onerror=\"document.title='owned'\"> <|im_end|>"
 
 
+def nth_run(run, number):
+    """The id of the DAG's run of this number, once there is one."""
+
+    def from_there_on():
+        return run.airflow.call("GET", f"{run.dag}/dagRuns?order_by=id")["dag_runs"][number - 1 :]
+
+    return wait_for(from_there_on, 300)[0]["dag_run_id"]
+
+
+def buttons(tab):
+    return tab.locator("#actions summary")
+
+
 def test_trigger_watch_retry_and_publish(airflow, page):
     run = DagRun(airflow, "browser", HOSTILE, trigger=False)
     run.project.prompts([*questions(COUNT - 2), HOSTILE, "[unclosed]"])
@@ -36,9 +52,9 @@ def test_trigger_watch_retry_and_publish(airflow, page):
     run.project.prompts(["Added late"], "late.jsonl").set(sources=[{"path": "browser.jsonl"}, {"path": "late.jsonl"}])
     run.project.set(budget={"tokens": 99_000}, sampling={"temperature": 0.25})
     page.get_by_role("button", name="Sampling").click()
-    page.locator("input[name=element_max_new_tokens]").fill("777")
+    page.locator("input[name=element_max_new_tokens]").press_sequentially("1,777")
     page.get_by_test_id("trigger-dag-submit").click()
-    run.id = wait_for(lambda: airflow.call("GET", f"{run.dag}/dagRuns")["dag_runs"])[0]["dag_run_id"]
+    run.id = nth_run(run, 1)
 
     page.goto(f"{airflow.url}/{run.dag}/runs/{run.id}")
     page.get_by_role("link", name="Traces").click()
@@ -49,7 +65,8 @@ def test_trigger_watch_retry_and_publish(airflow, page):
     assert failed["rendered_map_index"].partition(" of")[0] in tab.get_by_role("alert").inner_text().lower()
     expect(tab.locator("#progress")).to_contain_text("3 of 4 chunks done")
     expect(tab.locator("#preflight")).to_contain_text("canaries")
-    expect(tab.locator("#overrides p")).to_have_text([re.compile("max_new_tokens: 777, where the recipe has")])
+    expect(tab.locator("#overrides p")).to_have_text([re.compile("max_new_tokens: 1777, where the recipe has")])
+    expect(buttons(tab)).to_have_text(["Retry what failed", "Publish what is finished", "Start a new run"])
     shoot(page, "failed")
     only_an_editor_steers(airflow, page, run)
 
@@ -60,7 +77,7 @@ def test_trigger_watch_retry_and_publish(airflow, page):
     run.project.assert_matches(run.project.ledger(), COUNT)
     assert sorted(task["try_number"] for task in run.tasks("generate")) == [1, 1, 1, 2]
     sampling, budget = (run.project.manifest.recipe[name] for name in ("sampling", "budget"))
-    assert (sampling["max_new_tokens"], sampling["temperature"], budget["tokens"]) == (777, 0.25, 99_000)
+    assert (sampling["max_new_tokens"], sampling["temperature"], budget["tokens"]) == (1777, 0.25, 99_000)
 
     expect(tab.locator("#checks")).to_contain_text("reasoning_unclosed")
     expect(tab.locator("details[data-first] .supervised.control").first).to_have_text("<think>")
@@ -85,7 +102,8 @@ def only_an_editor_steers(airflow, page, run):
         log_in(viewer, airflow, f"{run.dag}/runs", "viewer")
         viewer.goto(url)
         expect(viewer.locator("#actions")).to_have_text(re.compile(r"^\s*Browse the rows\s+Versions\s*$"))
-        assert viewer.request.post(url, headers=stop).status == 403
+        for action in ("stop", "new"):
+            assert viewer.request.post(url, headers={"X-Tracemill-Action": action}).status == 403
     # Another port is another origin, and the browser sends it the editor's cookie all the same.
     (run.project.folder / "index.html").write_text(f'<form method="post" action="{url}"><button>Go</button></form>')
     files = partial(SimpleHTTPRequestHandler, directory=run.project.folder)
@@ -100,12 +118,68 @@ def only_an_editor_steers(airflow, page, run):
     assert not [key for key in run.project.storage.list("work/runs") if key.endswith("closed.json")]
 
 
+@pytest.mark.lengthy
+def test_a_mended_recipe_a_frozen_server_and_a_stopped_trial(airflow, page):
+    run, tab = DagRun(airflow, "mended", "[gated]", trigger=False), page.frame_locator("iframe")
+    project, top = run.project, tab.locator("#top")
+    log_in(page, airflow, run.dag)
+    page.get_by_test_id("trigger-dag-button").click()
+    page.locator("input[name=element_trial_rows]").press_sequentially(str(COUNT))
+    page.get_by_role("button", name="Budget").click()
+    page.locator("input[name=element_budget_tokens]").press_sequentially("50,000,000")
+    shoot(page, "numbers")
+    page.get_by_test_id("trigger-dag-submit").click()
+    run.id = nth_run(run, 1)
+    page.goto(f"{airflow.url}/{run.dag}/runs/{run.id}/plugin/traces")
+    expect(tab.get_by_role("alert")).to_contain_text("mnded.jsonl")
+    expect(tab.locator("#overrides")).to_contain_text("budget_tokens: 50000000")
+    expect(buttons(tab)).to_have_text(["Retry what failed", "Start a new run"])
+
+    project.set(sources=[{"path": "mended.jsonl"}], output={"exports": ["specforg"]})
+    expect(top).to_contain_text(re.compile(r"A new run would be refused.*Did you mean specforge\?", re.S))
+    wait_for(lambda: "broken recipe" in str(airflow.call("GET", run.dag)["tags"]), 300)
+    project.set(output={"exports": None})
+    expect(top).to_contain_text("The recipe has changed since this run began: sources.")
+    expect(buttons(tab)).to_have_text(["Start a new run"])
+    shoot(page, "changed")
+    press(tab, "Start a new run")
+    expect(buttons(tab)).to_have_count(0)
+    assert airflow.steer(run, "new").status_code == 409
+    run.id = nth_run(run, 2)
+    tab.get_by_role("link", name="Go to the newest run").click()
+
+    expect(top).to_contain_text(f"Rows done {COUNT - 1} of {COUNT}")
+    server = project.starts()[-1]["pid"]
+    os.kill(server, signal.SIGSTOP)
+    try:
+        expect(top).to_contain_text(re.compile(r"Waiting for the server.*has been silent for \d+ s", re.S))
+        expect(tab.locator("#servers")).to_contain_text("silent for")
+        shoot(page, "frozen")
+    finally:
+        os.kill(server, signal.SIGCONT)
+    expect(top).to_contain_text("Generating")
+
+    press(tab, "Stop the trial")
+    expect(top).to_contain_text(re.compile("Trial stopped early.*1 prompt left.*no projection", re.S))
+    expect(tab.locator("#projection")).to_be_empty()
+    expect(buttons(tab)).to_have_text(["Start a new run"])
+    shoot(page, "stopped-trial")
+    run.gate.unlink()
+    press(tab, "Start a new run")
+    tab.get_by_role("link", name="Go to the newest run").click()
+    expect(top).to_contain_text(re.compile(r"Trial finished.*Paid tokens kept\s+100.0%", re.S))
+    expect(tab.locator("#projection")).to_contain_text(f"{COUNT} prompts, about")
+    run.id = nth_run(run, 3)
+    assert run.ends() == "success" and len(project.ledger()) == COUNT
+
+
 def copied(page, tab):
     """Empty if the click came before the page had settled, or the clipboard is not written yet."""
     tab.locator(".command").get_by_role("button").click()
     return page.evaluate("navigator.clipboard.readText()")
 
 
+@pytest.mark.lengthy
 def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     run = DagRun(airflow, "steered", "[gated]", trigger=False)
     server, project = serve(api_key="open-sesame", gate_file=str(run.gate)), run.project
@@ -126,7 +200,11 @@ def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     line.get_by_role("button", name="Edit Connection").click()
     expect(page.get_by_text("API key", exact=True)).to_be_visible()
 
-    run.trigger()
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        frozen = {"connection_id": "frozen", "conn_type": "sglang", "host": f"127.0.0.1:{silent.getsockname()[1]}"}
+        assert "has not answered within 25 s" in airflow.call("POST", "connections/test", **frozen)["message"]
+
+    run.trigger({"temperature": 0.5})
     page.goto(f"{airflow.url}/{run.dag}/runs/{run.id}/plugin/traces")
     tab = page.frame_locator("iframe")
     expect(tab.locator("#top")).to_contain_text(re.compile("This DAG is paused.*This run is queued", re.S))
@@ -144,6 +222,7 @@ def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     expect(tab.locator("#top .alert")).to_have_text([re.compile("Chunks 1, 2 will be tried again: No server has")])
     press(tab, "Stop and publish")
     expect(tab.locator("#top")).to_contain_text("Published the partial version")
+    expect(tab.locator("#top")).to_contain_text("Only a run with temperature 0.5 goes on from here")
     assert run.ends() == "success" and airflow.call("GET", f"{run.dag}/dagRuns")["total_entries"] == 1
     project.set(output={"connection": None}).assert_matches(server.ledger, 58)
     shoot(page, "partial")
@@ -152,7 +231,7 @@ def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     page.get_by_role("link", name="Data set").click()
     expect(tab.locator("#versions .tag")).to_have_text(["latest", "partial"])
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    assert wait_for(lambda: copied(page, tab)).endswith("--export speculators --connection lake")
+    assert wait_for(lambda: copied(page, tab), 300).endswith("--export speculators --connection lake")
     shoot(page, "versions")
     tab.get_by_role("link", name=project.manifest.version).click()
     expect(tab.locator("#rows")).to_contain_text("Rows 1 to 50 of 60")
@@ -180,6 +259,7 @@ def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     assert not [path for path in airflow.home.rglob("*.log") if "open-sesame" in path.read_text()]
 
 
+@pytest.mark.lengthy
 def test_a_versions_report_stands_alone_and_text_stays_text(project, page):
     project.prompts([HOSTILE]).run()
     requested = []

@@ -1,4 +1,5 @@
 import json
+import socket
 
 import pytest
 
@@ -16,6 +17,18 @@ def test_each_host_gets_the_connections_scheme_and_port(monkeypatch, own_home, h
     monkeypatch.setenv("AIRFLOW_HOME", str(own_home))
     monkeypatch.setenv("AIRFLOW_CONN_FLEET", json.dumps({"conn_type": "sglang", "host": host, "port": 30000}))
     assert AirflowConnections().login("fleet").url == urls
+
+
+def test_a_connection_test_gives_up_on_a_server_that_never_answers(monkeypatch, own_home):
+    monkeypatch.setenv("AIRFLOW_HOME", str(own_home))
+    from tracemill.airflow import hooks  # which imports Airflow
+
+    monkeypatch.setattr(hooks, "_ANSWER_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        monkeypatch.setenv("AIRFLOW_CONN_FROZEN", json.dumps({"conn_type": "sglang", "host": url}))
+        passed, message = hooks.SGLangHook("frozen").test_connection()
+    assert not passed and message.startswith(f"{url} has not answered within 0.2 s")
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,9 @@ def test_broken_recipes_show_their_errors_and_hide_no_other_dag(tmp_path):
         "typo.yaml": good.replace("good", "typo") + "samplng: {}\n",
         "syntax.yaml": 'name: nightly\nschedule: "0 3 * * *"\nmodel: {path\n',
         "odd name.yaml": "\0",
+        "export.yaml": good.replace("good", "export").replace("uri: out", "uri: out, exports: [specforg]"),
+        "check.yaml": good.replace("good", "check") + "validate: {checks: {truncatd: keep}}\n",
+        "family.yaml": good.replace("good", "family").replace("a/b", "a/b, family: qwen33"),
     }.items():
         (tmp_path / "recipes" / name).write_text(text)
     parsed = parse(tmp_path)
@@ -102,6 +105,9 @@ def test_broken_recipes_show_their_errors_and_hide_no_other_dag(tmp_path):
         "tracemill-housekeeping",
     }
     assert "Did you mean sampling?" in broken["tracemill_typo"]
+    for name, meant in {"export": "specforge", "check": "truncated", "family": "qwen3"}.items():
+        assert f"Did you mean {meant}?" in broken[f"tracemill_{name}"]
+    assert parsed["heavy"] == []
     assert "so has good.yaml" in broken["tracemill_good.twin.yml"]
     assert "not valid YAML" in broken["tracemill_nightly"] and "tracemill_odd_name" in broken
     assert parsed["dags"]["tracemill_nightly"]["schedule"] == "0 3 * * *"

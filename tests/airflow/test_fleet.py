@@ -46,7 +46,7 @@ def test_the_tab_shows_the_wait_in_slurms_queue_and_a_stop_cancels_the_job(airfl
     log_in(page, airflow, f"{run.dag}/runs/{run.id}/plugin/traces")
     expect(tab.locator("#top")).to_contain_text(queued)
     shoot(page, "queued")
-    press(tab, "Stop and publish")
+    press(tab, "Stop")
     assert run.ends() == "failed"  # since it has no row to publish
     assert slurm.jobs() == {stranger: "RUNNING"} and not run.project.starts()
     expect(tab.locator("#top")).to_contain_text("No prompt was finished before the run ended")

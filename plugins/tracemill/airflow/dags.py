@@ -18,6 +18,7 @@ from tracemill.airflow.params import form_params
 from tracemill.airflow.timetable import SkipMissedSlots
 from tracemill.errors import UsageError
 from tracemill.recipe import Recipe, load_recipe
+from tracemill.recipe.names import require_known_names
 from tracemill.recipe.schema import is_schedule
 
 BROKEN = "broken recipe"  # a tag
@@ -75,6 +76,7 @@ def _read(path: Path) -> _RecipeFile:
     path = path.absolute()
     try:
         recipe = load_recipe(path)
+        require_known_names(recipe)
     except UsageError as error:
         return _RecipeFile(path, remembered(path) or salvaged(path), error=str(error))
     outline = outline_of(recipe.name, recipe.schedule, recipe.server, recipe.generate, recipe.output.parallel_writers)

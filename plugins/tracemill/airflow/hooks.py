@@ -13,6 +13,8 @@ from tracemill.errors import TracemillError
 if TYPE_CHECKING:
     from tracemill.dataset.sessions import ServerInfo
 
+_ANSWER_SECONDS = 25.0  # SGLang's own health check gives up after 20 s
+
 
 class SGLangHook(BaseHook):
     """The servers that a connection names: SGLang, its router, or vLLM."""
@@ -37,12 +39,16 @@ class SGLangHook(BaseHook):
 
         async def ask(url: str) -> ServerInfo:
             try:
-                async with connect(Address(url, key)) as client:
+                async with asyncio.timeout(_ANSWER_SECONDS), connect(Address(url, key)) as client:
                     if not await client.healthy():
                         raise Busy("it is starting, or not healthy")
                     return await client.describe()
             except Fault as fault:
                 raise TracemillError(f"{url}: {fault}.") from None
+            except TimeoutError:
+                raise TracemillError(
+                    f"{url} has not answered within {_ANSWER_SECONDS:g} s. It may hang, or be another kind of server."
+                ) from None
 
         return {url: asyncio.run(ask(url)) for url in urls}
 

@@ -28,7 +28,7 @@ R = TypeVar("R")
 # XCom keys, which the Traces tab reads too.
 RUN_KEY = "run"
 FAILURE_KEY = "failure"
-_SEAL_KEY = "secret_key"
+SEAL_KEY = "secret_key"
 _PLACES_KEY = "hosts"
 
 _MAY_BE_SKIPPED = ("GenerateOperator", "WriteOperator")  # for want of work
@@ -82,7 +82,7 @@ class _Step(BaseOperator):
         run = Run.open(self._ref(context), AirflowConnections())
         run.stop = self._stop or run.stop
         if run.settings.withheld:
-            run.reveal(unseal(run.folder, self._from_prepare(context, _SEAL_KEY)))
+            run.reveal(unseal(run.folder, self._from_prepare(context, SEAL_KEY)))
         return run
 
     def _stop_servers(self, context: Context) -> None:
@@ -117,7 +117,7 @@ class PrepareOperator(_Step):
             raise FatalError(self.refusal)
         run = begin_run(self.recipe, context, self.executor, self._stop)
         if run.secrets:
-            context["ti"].xcom_push(_SEAL_KEY, seal(run.folder, run.secrets))
+            context["ti"].xcom_push(SEAL_KEY, seal(run.folder, run.secrets))
         if places := host_refs_of(run.recipe.server.launch):
             context["ti"].xcom_push(_PLACES_KEY, places)
         context["ti"].xcom_push(RUN_KEY, run.ref)

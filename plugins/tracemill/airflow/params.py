@@ -1,14 +1,21 @@
 """The trigger form's fields. All begin empty, so that a form in an old browser tab can't undo a recipe edit."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from airflow.sdk import Param
 
 from tracemill.recipe import Recipe
-from tracemill.recipe.form import recipe_values
+from tracemill.recipe.form import Form, recipe_values
 
 _AGAIN = "A change generates every reply again."
 _BUDGET = "publish what is finished. 0 lifts the recipe's limit."
+
+
+def form_in(conf: Mapping[str, Any] | None, dags_params: Iterable[str]) -> dict[str, Any]:
+    """A DAG of the user's own may have more params than our form."""
+    foreign = set(dags_params) - set(Form.model_fields)
+    return {name: value for name, value in (conf or {}).items() if name not in foreign}
 
 
 def form_params(recipe: Recipe) -> dict[str, Param]:

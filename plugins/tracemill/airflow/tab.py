@@ -1,10 +1,13 @@
 """The routes behind the tabs. They run in the API server, which must be able to read the data set."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
+from pathlib import Path
 from time import monotonic
 from typing import Annotated
+from urllib.parse import quote
 
 from airflow.api_fastapi.auth.managers.models.base_user import BaseUser
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity
@@ -16,13 +19,17 @@ from fastapi.responses import HTMLResponse
 from tracemill.airflow import tasks
 from tracemill.airflow.connections import AirflowConnections
 from tracemill.airflow.login import through_the_login
+from tracemill.airflow.params import form_in
 from tracemill.dataset.runs.closing import close_run, closed
 from tracemill.dataset.runs.folder import RunFolder, RunRef
 from tracemill.dataset.runs.progress import all_progress
 from tracemill.dataset.runs.results import Outcome, Plan
+from tracemill.dataset.runs.sealed import unseal
 from tracemill.dataset.runs.settings import Settings, read_settings
 from tracemill.errors import FatalError, TracemillError
 from tracemill.recipe import load_recipe
+from tracemill.recipe.edits import Edits, edits_since
+from tracemill.recipe.secrets import with_secrets
 from tracemill.storage import Storage, open_storage
 from tracemill.web import AirflowFacts, render_notice, render_report
 from tracemill.web.data_set_pages import PAGE_THREADS, DataSetPages, Response
@@ -33,6 +40,7 @@ app = FastAPI(openapi_url=None, exception_handlers={401: through_the_login, 403:
 # A plugin's routes have no login unless they ask for it. These read the path's `dag_id`.
 _may_read = requires_access_dag("GET", DagAccessEntity.RUN)
 _may_edit = requires_access_dag("PUT", DagAccessEntity.RUN)
+_may_trigger = requires_access_dag("POST", DagAccessEntity.RUN)
 _User = Annotated[BaseUser, Depends(get_user)]
 _PAUSED = "This DAG is paused. Chunks that have begun go on generating; no other task starts until you unpause it."
 _STORAGE_KEPT_SECONDS = 600
@@ -58,16 +66,22 @@ async def traces(dag_id: str, run_id: str, request: Request, user: _User) -> HTM
 
 @app.post("/{dag_id}/{run_id:path}", dependencies=[Depends(_may_edit)], status_code=204)
 def steer(dag_id: str, run_id: str, request: Request, user: _User) -> None:
-    """The buttons that stop or retry a run."""
+    """The buttons that stop or retry a run, or start a new one in its place."""
     # A browser sends the login's cookie with another site's request too, but never a header that the site has chosen.
     action = request.headers.get("X-Tracemill-Action")
-    if action not in ("stop", "retry") or request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
+    if action not in ("stop", "retry", "new") or request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
         raise HTTPException(
-            403, "Use the buttons in the Traces tab, or send the header X-Tracemill-Action: stop or retry."
+            403, "Use the buttons in the Traces tab, or send the header X-Tracemill-Action: stop, retry or new."
         )
     state = tasks.run_state(dag_id, run_id)
     unfinished: set[int] = set()
     try:
+        if action == "new":
+            _may_trigger(request, user)
+            if not _can_start_another(state):
+                raise HTTPException(409, "This run has not ended, a later one has begun, or the DAG takes none.")
+            tasks.start_run(dag_id, state.conf, run_id, user.get_name())
+            return
         folder = _folder(state.ref) if state.ref else None
         if action == "stop" and folder and _can_stop(folder):
             close_run(folder, "it was stopped from Airflow")
@@ -97,6 +111,10 @@ def _can_retry(state: tasks.RunState, folder: RunFolder | None) -> bool:
     return state.over and folder is not None and _unpublished(folder)
 
 
+def _can_start_another(state: tasks.RunState) -> bool:
+    return state.ours and state.over and state.takes_runs and not state.later_run
+
+
 def _unfinished_chunks(folder: RunFolder) -> set[int]:
     plan = folder.read("plan.json", Plan)
     if plan is None:
@@ -107,25 +125,54 @@ def _unfinished_chunks(folder: RunFolder) -> set[int]:
     return {chunk.index for chunk in plan.chunks} - done
 
 
-def _is_editor(request: Request, user: BaseUser) -> bool:
+def _passes(check: Callable[[Request, BaseUser], None], request: Request, user: BaseUser) -> bool:
     try:
-        _may_edit(request, user)
+        check(request, user)
     except HTTPException:
         return False
     return True
 
 
+def _allowed(state: tasks.RunState, folder: RunFolder | None, request: Request, user: BaseUser) -> list[str]:
+    if not _passes(_may_edit, request, user):
+        return []
+    possible = {
+        "stop": folder is not None and _can_stop(folder),
+        "retry": _can_retry(state, folder),
+        "new": _can_start_another(state) and _passes(_may_trigger, request, user),
+    }
+    return [action for action, is_possible in possible.items() if is_possible]
+
+
+def _edits(dag_id: str, state: tasks.RunState, folder: RunFolder | None, settings: Settings | None) -> Edits:
+    """Only a run that has left work undone needs them. They are unknown on a host that lacks the recipe's file."""
+    has_ended_early = state.over and folder is not None and (_unpublished(folder) or closed(folder))
+    if not (state.ours and (state.failures or state.retries or has_ended_early)):
+        return Edits()
+    dag = tasks.dag_facts(dag_id)
+    if dag.broken or not (dag.recipe and Path(dag.recipe).is_file()):
+        return Edits(refusal=dag.broken or "")
+    began_with = None
+    if folder and settings:
+        with suppress(FatalError):  # its secrets have been pruned
+            began_with = with_secrets(settings.recipe, unseal(folder, state.seal_key) if state.seal_key else {})
+    return edits_since(began_with, Path(dag.recipe), form_in(state.conf, dag.params))
+
+
 def _run_page(state: tasks.RunState, request: Request, user: BaseUser) -> str:
-    is_editor = _is_editor(request, user)
+    dag_id = request.path_params["dag_id"]
+    to_the_dag = "./" + "../" * request.path_params["run_id"].count("/")
     try:
         folder = _folder(state.ref) if state.ref else None
         settings = _settings(folder) if folder else None
+        edits = _edits(dag_id, state, folder, settings)
         airflow = AirflowFacts(
             failures=state.failures,
-            warnings=_warnings(state, settings),
+            warnings=_warnings(state, settings, edits),
             over=state.over,
-            may_stop=is_editor and folder is not None and _can_stop(folder),
-            may_retry=is_editor and _can_retry(state, folder),
+            allowed=_allowed(state, folder, request, user),
+            edits=edits,
+            later_run=to_the_dag + quote(state.later_run, safe="") if state.later_run and state.over else "",
         )
         if folder and settings:
             return render_report(folder, settings, airflow, live=True)
@@ -144,8 +191,17 @@ def _settings(folder: RunFolder) -> Settings:
     return settings
 
 
-def _warnings(state: tasks.RunState, settings: Settings | None) -> list[str]:
+def _warnings(state: tasks.RunState, settings: Settings | None, edits: Edits) -> list[str]:
     warnings = list(state.retries)
+    if edits.keys:
+        warnings.append(
+            f"The recipe has changed since this run began: {', '.join(edits.keys)}. A run keeps the settings that it "
+            "began with, so only a new run gets that change."
+        )
+    if edits.refusal and any(edits.refusal.strip() in failure for failure in state.failures):
+        warnings.append("Mend the recipe, or trigger the DAG with other values. As it is, another try would fail too.")
+    elif edits.refusal:
+        warnings.append(f"A new run would be refused. {edits.refusal}")
     if state.paused and state.ours and not state.over:
         warnings.append(_PAUSED)
     if settings and settings.trial and state.next_slot and not state.paused:

@@ -1,4 +1,4 @@
-"""What Airflow's database says of a DAG's runs and tasks, in a user's words, and the clearing that the buttons do."""
+"""What Airflow's database says of a DAG's runs and tasks, in a user's words, and what the buttons change there."""
 
 import re
 import textwrap
@@ -7,18 +7,22 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from airflow.api.common.trigger_dag import trigger_dag
+from airflow.exceptions import ParamValidationError
 from airflow.models import DagModel, DagRun, Log, TaskInstance
 from airflow.models.dagbag import DBDagBag
 from airflow.models.taskinstance import clear_task_instances
 from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 from airflow.utils.state import State
+from airflow.utils.types import DagRunTriggeredByType, DagRunType
 from sqlalchemy import select
 
 from tracemill.airflow.dags import BROKEN
-from tracemill.airflow.operators import FAILURE_KEY, RUN_KEY
+from tracemill.airflow.operators import FAILURE_KEY, RUN_KEY, SEAL_KEY
 from tracemill.airflow.slots import recently_skipped
 from tracemill.dataset.runs.folder import RunRef
+from tracemill.errors import UsageError
 
 _PREPARE = "PrepareOperator"
 _GENERATE = "GenerateOperator"
@@ -38,6 +42,10 @@ class RunState:
     retries: Sequence[str] = ()  # of tasks that failed and will be tried again
     paused: bool = False
     next_slot: str | None = None
+    conf: dict[str, Any] | None = None
+    seal_key: str | None = None  # to its recipe's secrets
+    later_run: str | None = None  # the DAG's newest, unless it is this one
+    takes_runs: bool = False  # the DAG can be triggered by hand
 
     @property
     def over(self) -> bool:
@@ -46,11 +54,16 @@ class RunState:
 
 def run_state(dag_id: str, run_id: str) -> RunState:
     with create_session() as session:
-        state = session.scalar(select(DagRun.state).where(DagRun.dag_id == dag_id, DagRun.run_id == run_id))
+        runs = select(DagRun.run_id, DagRun.state, DagRun.conf).where(DagRun.dag_id == dag_id)
+        run = session.execute(runs.where(DagRun.run_id == run_id)).first()
         dag = session.get(DagModel, dag_id)
+        if run is None or dag is None:
+            return RunState()
+        newest = session.execute(runs.order_by(DagRun.id.desc()).limit(1)).one()
+        keys = [RUN_KEY, FAILURE_KEY, SEAL_KEY]
         notes = session.execute(
             select(XComModel.key, XComModel.task_id, XComModel.map_index, XComModel.value).where(
-                XComModel.dag_id == dag_id, XComModel.run_id == run_id, XComModel.key.in_([RUN_KEY, FAILURE_KEY])
+                XComModel.dag_id == dag_id, XComModel.run_id == run_id, XComModel.key.in_(keys)
             )
         ).all()
         tasks = session.execute(
@@ -58,18 +71,25 @@ def run_state(dag_id: str, run_id: str) -> RunState:
             .where(TaskInstance.dag_id == dag_id, TaskInstance.run_id == run_id)
             .order_by(TaskInstance.end_date)
         ).all()
-        paused, slot = (dag.is_paused, dag.next_dagrun_create_after) if dag else (False, None)
+        paused = dag.is_paused
+        slot = dag.next_dagrun_create_after
+        allows_manual = dag.allowed_run_types is None or DagRunType.MANUAL in dag.allowed_run_types
+        takes_runs = allows_manual and not dag.is_stale and not dag.has_import_errors
     causes = {(n.task_id, n.map_index): str(XComModel.deserialize_value(n)) for n in notes if n.key == FAILURE_KEY}
     failed = [task for task in tasks if task.state == "failed"]
     failed = [task for task in failed if task.operator != _FINISH] or failed  # finish only repeats an earlier cause
     return RunState(
         ref=next(_refs(note for note in notes if note.key == RUN_KEY), None),
-        state=state,
+        state=run.state,
         ours=any(task.operator == _PREPARE for task in tasks),
         failures=_alerts(failed, causes, "failed"),
         retries=_alerts([task for task in tasks if task.state == "up_for_retry"], causes, "will be tried again"),
         paused=paused,
         next_slot=f"{slot:%Y-%m-%d %H:%M} UTC" if slot else None,
+        conf=run.conf,
+        seal_key=next((str(XComModel.deserialize_value(note)) for note in notes if note.key == SEAL_KEY), None),
+        later_run=newest.run_id if newest.run_id != run_id else None,
+        takes_runs=takes_runs,
     )
 
 
@@ -116,6 +136,7 @@ class DagFacts:
     broken: str | None  # what is wrong with that recipe
     last_run: RunRef | None
     skipped_slots: Sequence[str] = ()
+    params: Sequence[str] = ()
 
 
 def dag_facts(dag_id: str) -> DagFacts:
@@ -127,7 +148,22 @@ def dag_facts(dag_id: str) -> DagFacts:
     tasks = dag.tasks if dag else []
     prepare = next((task for task in tasks if task.task_type == _PREPARE), None)
     broken = textwrap.dedent(dag.doc_md or "") if dag and BROKEN in dag.tags else None
-    return DagFacts(recipe=getattr(prepare, "recipe", None), broken=broken, last_run=last_run, skipped_slots=skipped)
+    return DagFacts(
+        recipe=getattr(prepare, "recipe", None),
+        broken=broken,
+        last_run=last_run,
+        skipped_slots=skipped,
+        params=list(dag.params) if dag else [],
+    )
+
+
+def start_run(dag_id: str, conf: dict[str, Any] | None, after_run: str, user: str) -> None:
+    try:
+        trigger_dag(dag_id, conf=conf, triggered_by=DagRunTriggeredByType.UI, triggering_user_name=user)
+    except (ParamValidationError, ValueError) as error:
+        raise UsageError(f"Airflow refuses this run's form now. {error}") from None
+    with create_session() as session:
+        session.add(Log("tracemill_new", owner=user, dag_id=dag_id, run_id=after_run))
 
 
 def clear_for_another_try(dag_id: str, run_id: str, unfinished: Collection[int], event: str, user: str) -> None:

@@ -6,11 +6,12 @@ import threading
 from airflow.sdk import Context, conf
 
 from tracemill.airflow.connections import AirflowConnections
+from tracemill.airflow.params import form_in
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.settings import read_settings
 from tracemill.errors import UsageError
 from tracemill.recipe import load_recipe
-from tracemill.recipe.form import Form, apply_form
+from tracemill.recipe.form import apply_form
 from tracemill.steps.prepare import prepare
 from tracemill.steps.run import Run
 from tracemill.storage import open_storage
@@ -25,11 +26,8 @@ def begin_run(path: str, context: Context, executor: str | None, stop: threading
     run_id = f"{dag_run.run_after:%Y%m%dT%H%M%S}-{mark.hexdigest()[:8]}"
     recipe = load_recipe(path)
     connections = AirflowConnections()
-    # A DAG of the user's own may have more params than our form.
-    foreign = set(context["dag"].params) - set(Form.model_fields)
-    form = {name: value for name, value in (dag_run.conf or {}).items() if name not in foreign}
     try:
-        recipe, choices = apply_form(recipe, form)
+        recipe, choices = apply_form(recipe, form_in(dag_run.conf, context["dag"].params))
     except UsageError:
         # A cleared run has its settings, though its form may not fit today's recipe.
         if not read_settings(RunFolder(open_storage(recipe.uri, recipe.output.connection, connections), run_id)):

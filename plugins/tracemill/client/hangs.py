@@ -16,11 +16,22 @@ class HangWatch:
     def __init__(self, backend: Backend, hang_timeout: float) -> None:
         self._backend = backend
         self._tokens_seen = backend.tokens_received
+        self._tokens_seen_between_readings = backend.tokens_received
         self.clock = HangClock(hang_timeout)
         self.diagnosis = (
             f"it makes no progress for {hang_timeout:.0f} s; if it is merely slow to read a prompt, raise "
             "server.hang_timeout"
         )
+
+    def silence(self) -> float:
+        """The seconds without progress, or 0 while a working server could have as many between two readings.
+
+        It looks at the tokens itself, since a reading of a frozen server doesn't return.
+        """
+        if self._tokens_seen_between_readings != self._backend.tokens_received:
+            self._tokens_seen_between_readings = self._backend.tokens_received
+            self.clock.note_progress()
+        return self.clock.silence if self.clock.silence > 2 * self.clock.interval else 0
 
     async def hangs(self, *, has_our_requests: bool, owes_tokens: bool) -> bool:
         """Take one reading.

@@ -11,7 +11,7 @@ from typing import Any
 from tracemill import home
 from tracemill.dataset.makers import as_it_began
 from tracemill.dataset.runs.folder import RunFolder
-from tracemill.dataset.runs.settings import Settings, read_settings, require_known_names, require_runnable
+from tracemill.dataset.runs.settings import Settings, read_settings, require_runnable
 from tracemill.dataset.state import DatasetState
 from tracemill.dataset.token_texts import store_token_texts
 from tracemill.digest import digest
@@ -26,6 +26,7 @@ from tracemill.quality.judge import Judge
 from tracemill.recipe import Recipe, Source
 from tracemill.recipe.connections import Connections
 from tracemill.recipe.form import Choices
+from tracemill.recipe.names import require_known_names
 from tracemill.recipe.secrets import secrets_for, withhold
 from tracemill.steps.run import Run
 from tracemill.storage import open_storage

@@ -1,7 +1,7 @@
 """A run's page. It is the Traces tab while the run goes on, and `report.html` in its version."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -9,8 +9,11 @@ import msgspec
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.settings import Settings
 from tracemill.dataset.versions.privacy import Privacy
+from tracemill.recipe.edits import Edits
 from tracemill.web.run_status import RunStatus, read_run_status
+from tracemill.web.steering import buttons
 from tracemill.web.templating import render
+from tracemill.wording import counted
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,9 @@ class AirflowFacts:
     failures: Sequence[str] = ()
     warnings: Sequence[str] = ()
     over: bool = False  # Airflow starts no more of the run's tasks
-    may_stop: bool = False
-    may_retry: bool = False
+    allowed: Collection[str] = ()  # of the actions retry, stop and new
+    edits: Edits = dataclasses.field(default_factory=Edits)
+    later_run: str = ""  # a link to the DAG's newest run, unless it is this one
 
 
 def render_report(
@@ -46,12 +50,17 @@ def render_report(
         if airflow.failures and not status.servers:  # only its teardowns are left
             status.over = True
     rows_address = _rows_address(status) if live else None
-    return render("run", live=live, run=status, airflow=airflow, rows_address=rows_address)
+    offered = buttons(status, airflow.allowed, airflow.edits)
+    return render(
+        "run", live=live, run=status, airflow=airflow, buttons=offered, rows_address=rows_address, counted=counted
+    )
 
 
 def render_notice(notice: str = "", airflow: AirflowFacts | None = None, *, live: bool) -> str:
     """Stands in for a page that can't be shown, or not yet."""
-    return render("notice", live=live, notice=notice, airflow=airflow or AirflowFacts())
+    airflow = airflow or AirflowFacts()
+    offered = buttons(None, airflow.allowed, airflow.edits)
+    return render("notice", live=live, notice=notice, airflow=airflow, buttons=offered)
 
 
 def _rows_address(status: RunStatus) -> dict[str, str]:

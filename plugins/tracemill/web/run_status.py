@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
 from tracemill.dataset.runs import estimate
 from tracemill.dataset.runs.closing import closed, seconds_until_spent
+from tracemill.dataset.runs.figures import duration
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress, ServerState, all_progress, usage_of, waits
 from tracemill.dataset.runs.results import Lengths, Outcome, Plan, Projection, Validation
@@ -21,10 +22,12 @@ from tracemill.dataset.versions.history import withdrawal_of
 from tracemill.dataset.versions.reader import Version, read_version
 from tracemill.errors import Stopped
 from tracemill.recipe import Recipe
+from tracemill.recipe.form import SAMPLING
 from tracemill.storage import documents
 from tracemill.storage.hold import last_holder
 from tracemill.web.rows.samples import Samples
 from tracemill.web.rows.shown import ShownRow
+from tracemill.wording import counted
 
 _MOST_BARS = 60
 _SAMPLED_CHUNKS = 3
@@ -117,7 +120,21 @@ class RunStatus:
 
     @property
     def stalled(self) -> bool:
-        return bool(self.servers) and not any(server.up for server in self.servers)
+        return bool(self.servers) and not any(server.up and not server.silence for server in self.servers)
+
+    @property
+    def pending(self) -> int:
+        """The prompts that were still to generate when the run was validated."""
+        return self.validation.total.pending if self.validation else 0
+
+    @property
+    def what_is_left(self) -> str:
+        left = f"{counted(self.pending, 'prompt is', 'prompts are')} still to generate."
+        overrides = self.settings.overrides
+        own = ", ".join(f"{name} {overrides[name][1]}" for name in (*SAMPLING, "refresh") if name in overrides)
+        if own:
+            return f"{left} Only a run with {own} goes on from here, and the recipe has other values."
+        return f"{left} The next run with these settings goes on from here."
 
     @property
     def chunks_done(self) -> int:
@@ -163,6 +180,7 @@ def read_run_status(
     elif not status.version:
         status.waits = waits(run)
     status.servers = _servers([chunk for chunk in chunks if chunk.live])
+    status.waits += [_silence_of(server, recipe) for server in status.servers if server.silence]
     _add_tokens(status, chunks)
     _add_progress(status, status.plan, chunks)
     _add_cost(status, chunks)
@@ -194,15 +212,27 @@ def _damage(version: Version | None) -> str | None:
 
 
 def _servers(live_chunks: list[ChunkProgress]) -> list[ServerState]:
-    """A server is up if any chunk reaches it."""
-    merged: dict[str, ServerState] = {}
+    views = defaultdict(list)
     for chunk in live_chunks:
         for seen in chunk.servers:
-            known = merged.get(seen.name, ServerState(seen.name, up=False))
-            up = known.up or seen.up
-            trouble = "" if up else seen.trouble or known.trouble
-            merged[seen.name] = ServerState(seen.name, up=up, trouble=trouble, requests=known.requests + seen.requests)
-    return list(merged.values())
+            views[seen.name].append(seen)
+    return [_merged(name, seen) for name, seen in views.items()]
+
+
+def _merged(name: str, views: list[ServerState]) -> ServerState:
+    """A server is up if any chunk reaches it. Whether it is silent, the chunks with requests there know best."""
+    up = [view for view in views if view.up]
+    if not up:
+        return ServerState(name, up=False, trouble=next((view.trouble for view in reversed(views) if view.trouble), ""))
+    silence = min(view.silence for view in [view for view in up if view.requests] or up)
+    return ServerState(name, up=True, requests=sum(view.requests for view in up), silence=silence)
+
+
+def _silence_of(server: ServerState, recipe: Recipe) -> str:
+    return (
+        f"{server.name} has been silent for {duration(server.silence)}. After "
+        f"{duration(recipe.server.hang_timeout)} (server.hang_timeout) it counts as down."
+    )
 
 
 def _add_tokens(status: RunStatus, chunks: list[ChunkProgress]) -> None:
@@ -327,7 +357,9 @@ def _add_final_findings(status: RunStatus, run: RunFolder, validation: Validatio
     status.errors = validation.failures
     status.lengths = _histograms([validation.lengths])
     status.samples = _read_samples(run, [run.key("samples.json")])
-    if validation.spending:
+    if validation.total.pending:
+        status.projection = None  # one that an earlier release has made of a stopped trial
+    if validation.spending and not status.settings.trial:  # whose few rows would hardly show beside its preflight
         status.kept_share = _share(validation.spending.published, validation.spending.total)
 
 

@@ -16,6 +16,7 @@ from tracemill.client.pool.limits import LimitWatch, Reading
 from tracemill.client.pool.restarts import Comparison, RestartWatch
 from tracemill.client.pool.window import Window
 from tracemill.client.receiver import Receiver
+from tracemill.dataset.runs.progress import ServerState
 from tracemill.dataset.runs.usage import Limit
 from tracemill.dataset.sessions import Session
 from tracemill.errors import FatalError
@@ -100,6 +101,9 @@ class Endpoint:
         """How many seconds the server has been working on our oldest request."""
         now = time.monotonic()
         return max((now - request.began for request in self._requests.values()), default=0)
+
+    def state(self, server: str) -> ServerState:
+        return ServerState(server, up=True, requests=self.in_flight, silence=self._hangs.silence())
 
     def reading(self, server: str, *, has_more: bool, lacks_prompts: bool) -> Reading:
         limit = Limit.PROMPTS if lacks_prompts else self._limits.limit()

@@ -109,7 +109,7 @@ class Roster:
         for server in self._servers.ids():
             status, name = self._statuses.get(server, _Status()), self._servers.name(server)
             if status.endpoint and status.is_up:
-                states.append(ServerState(name, up=True, requests=status.endpoint.in_flight))
+                states.append(status.endpoint.state(name))
                 continue
             trouble = status.trouble or (status.endpoint.down.result() if status.endpoint else "")
             headline = trouble.partition("\n")[0].removeprefix(f"{name}: ").removesuffix(".")

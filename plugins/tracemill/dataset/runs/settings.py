@@ -12,11 +12,11 @@ import pydantic
 
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.digest import digest
-from tracemill.errors import FatalError, UsageError, suggestion
+from tracemill.errors import FatalError, UsageError
 from tracemill.model.spec import Mode, ModelSpec, mode_name
 from tracemill.recipe import Recipe
+from tracemill.recipe.names import require_known_names
 from tracemill.storage import Missing, documents
-from tracemill.trainers.exports import EXPORTS
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -100,18 +100,3 @@ def _needs_release(run: str, release: str | None, unknown: str) -> FatalError:
         f"Run {run} has settings that tracemill {version('tracemill')} on {os.uname().nodename} doesn't know "
         f"({unknown}). Install tracemill {release} there, which began the run."
     )
-
-
-def require_known_names(recipe: Recipe, checks: Collection[str]) -> None:
-    """Raise if the recipe names an unknown check or export, which its schema can't tell."""
-    validation = recipe.validation
-    for name in validation.custom:
-        if name in checks:
-            raise UsageError(f"validate.custom.{name} has the name of a built-in check. Choose another.")
-    known = [*checks, *validation.custom]
-    for name in validation.checks:
-        if name not in known:
-            raise UsageError(f"validate.checks.{name}: unknown check. {suggestion(name, known)}")
-    for name in recipe.output.exports:
-        if name not in EXPORTS:
-            raise UsageError(f"output.exports: there is no export {name!r}. {suggestion(name, EXPORTS)}")

@@ -14,6 +14,7 @@ from tracemill.launch.agent.network import reachable
 
 HEALTH_PATHS = ("/health_generate", "/health")  # the first that the server has
 HEALTH_SECONDS = 45.0  # SGLang's own health check gives up after 20 s without output
+MOST_INTERVAL = 10.0  # seconds between two readings
 _PROGRESS_COUNTERS = ("num_used_tokens", "num_tokens", "total_prefill_steps", "decode_moments", "gen_throughput")
 
 
@@ -67,13 +68,17 @@ class HangClock:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self.interval = min(10.0, timeout / 5)  # between two readings
+        self.interval = min(MOST_INTERVAL, timeout / 5)
         self._last_progress = time.monotonic()
         self._counters: list[Any] | None = None
 
     @property
+    def silence(self) -> float:
+        return time.monotonic() - self._last_progress
+
+    @property
     def has_run_out(self) -> bool:
-        return time.monotonic() - self._last_progress > self.timeout
+        return self.silence > self.timeout
 
     def note_progress(self) -> None:
         self._last_progress = time.monotonic()

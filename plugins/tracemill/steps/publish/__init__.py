@@ -27,6 +27,7 @@ from tracemill.steps.publish.version import write_version
 from tracemill.steps.run import Run
 from tracemill.storage import Missing, Storage, documents
 from tracemill.storage.tables import read_table
+from tracemill.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,15 @@ def publish(run: Run, processes: int = 1) -> Outcome:
     due = _due(run)
     storage = run.storage
     name = due.name
-    if run.settings.trial:
+    if run.settings.trial and (pending := due.validation.total.pending):
+        _write(run, due, processes)
+        note = (
+            f"The trial has {counted(pending, 'prompt')} left. Replies that end early are no fair sample of lengths, "
+            "so it makes no projection. Run it again, which generates only what is missing."
+        )
+        outcome = Outcome("trial", name, run.version_folder(name), moved_latest=False, note=note)
+        log.info("The trial was stopped early, so it makes no projection.")
+    elif run.settings.trial:
         projection = project(run.folder, due.validation, _write(run, due, processes))
         run.folder.write("projection.json", projection)
         outcome = Outcome("trial", name, run.version_folder(name), moved_latest=False)
