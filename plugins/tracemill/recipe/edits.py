@@ -1,7 +1,7 @@
 """What has become of a recipe's file since a run began. A run keeps its settings, so only a new run gets an edit."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ _TUNED = ("server.launch", "generate.concurrency")
 
 @dataclass(frozen=True)
 class Edits:
-    keys: Sequence[str] = ()  # whose values have changed
+    keys: list[str] = field(default_factory=list)  # whose values have changed
     refusal: str = ""  # why a run with the same form would now fail at once
 
 

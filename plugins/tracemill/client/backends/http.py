@@ -95,6 +95,8 @@ class Http:
 def _fault(error: Exception) -> Fault:
     if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
         return NeverConnected(f"cannot connect ({getattr(error, 'strerror', None) or 'timed out'})")
+    if isinstance(error, TimeoutError):
+        return Disconnected("it takes the connection, but does not answer")
     return Disconnected(f"the connection broke ({type(error).__name__})")
 
 
