@@ -65,7 +65,7 @@ def test_trigger_watch_retry_and_publish(airflow, page):
     assert failed["rendered_map_index"].partition(" of")[0] in tab.get_by_role("alert").inner_text().lower()
     expect(tab.locator("#progress")).to_contain_text("3 of 4 chunks done")
     expect(tab.locator("#preflight")).to_contain_text("canaries")
-    expect(tab.locator("#overrides p")).to_have_text([re.compile("max_new_tokens: 1777, where the recipe has")])
+    expect(tab.locator("#overrides p")).to_have_text([re.compile("max_new_tokens: 1,777, where the recipe has")])
     expect(buttons(tab)).to_have_text(["Retry what failed", "Publish what is finished", "Start a new run"])
     shoot(page, "failed")
     only_an_editor_steers(airflow, page, run)
@@ -132,7 +132,7 @@ def test_a_mended_recipe_a_frozen_server_and_a_stopped_trial(airflow, page):
     run.id = nth_run(run, 1)
     page.goto(f"{airflow.url}/{run.dag}/runs/{run.id}/plugin/traces")
     expect(tab.get_by_role("alert")).to_contain_text("mnded.jsonl")
-    expect(tab.locator("#overrides")).to_contain_text("budget_tokens: 50000000")
+    expect(tab.locator("#overrides")).to_contain_text("budget_tokens: 50,000,000")
     expect(buttons(tab)).to_have_text(["Retry what failed", "Start a new run"])
 
     project.set(sources=[{"path": "mended.jsonl"}], output={"exports": ["specforg"]})
@@ -148,6 +148,7 @@ def test_a_mended_recipe_a_frozen_server_and_a_stopped_trial(airflow, page):
     run.id = nth_run(run, 2)
     tab.get_by_role("link", name="Go to the newest run").click()
 
+    expect(top).to_contain_text(f"This is the run {run.id}.")
     expect(top).to_contain_text(f"Rows done {COUNT - 1} of {COUNT}")
     server = project.starts()[-1]["pid"]
     os.kill(server, signal.SIGSTOP)

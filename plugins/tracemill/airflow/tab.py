@@ -161,18 +161,24 @@ def _edits(dag_id: str, state: tasks.RunState, folder: RunFolder | None, setting
 
 def _run_page(state: tasks.RunState, request: Request, user: BaseUser) -> str:
     dag_id = request.path_params["dag_id"]
-    to_the_dag = "./" + "../" * request.path_params["run_id"].count("/")
+    run_id = request.path_params["run_id"]
+    later_run = ""
+    if state.over and state.later_run:  # Airflow doesn't let a tab's link change the page around it
+        later_run = f"./{'../' * run_id.count('/')}{quote(state.later_run, safe='')}?in_another_runs_tab=1"
+    reminder = []
+    if "in_another_runs_tab" in request.query_params:
+        reminder = [f"This is the run {run_id}. Airflow's title above is still that of an earlier run."]
     try:
         folder = _folder(state.ref) if state.ref else None
         settings = _settings(folder) if folder else None
         edits = _edits(dag_id, state, folder, settings)
         airflow = AirflowFacts(
             failures=state.failures,
-            warnings=_warnings(state, settings, edits),
+            warnings=[*reminder, *_warnings(state, settings, edits)],
             over=state.over,
             allowed=_allowed(state, folder, request, user),
             edits=edits,
-            later_run=to_the_dag + quote(state.later_run, safe="") if state.later_run and state.over else "",
+            later_run=later_run,
         )
         if folder and settings:
             return render_report(folder, settings, airflow, live=True)
