@@ -164,9 +164,10 @@ def _run_page(state: tasks.RunState, request: Request, user: BaseUser) -> str:
     run_id = request.path_params["run_id"]
     later_run = ""
     if state.over and state.later_run:  # Airflow doesn't let a tab's link change the page around it
-        later_run = f"./{'../' * run_id.count('/')}{quote(state.later_run, safe='')}?in_another_runs_tab=1"
+        name = quote(state.later_run, safe="")
+        later_run = f"./{'../' * run_id.count('/')}{name}?later={name}"
     reminder = []
-    if "in_another_runs_tab" in request.query_params:
+    if request.query_params.get("later") == run_id:  # a reload takes this query back to the earlier run
         reminder = [f"This is the run {run_id}. Airflow's title above is still that of an earlier run."]
     try:
         folder = _folder(state.ref) if state.ref else None
