@@ -111,7 +111,7 @@ def test_a_rejected_row_is_found_by_its_id_and_text_which_is_never_published_and
     assert "not searched" not in page(storage, view="rows", version=version, text="zebulon")
 
     list(forget(project.recipe, Connections(), None, ["t-7"], apply=True))
-    assert "rejected rows is not stored" in page(storage, view="rows", version=version, text="abracadabra")
+    assert "rejected rows is not stored" in page(storage, view="rows", version="latest", text="abracadabra")
     project.prompts([*questions(5), bad, other]).run()
     assert found("abracadabra") == ["set: set.jsonl, line 7"] and not holders(storage, "Zebulon")
 

@@ -193,7 +193,8 @@ ORIGINS = _schema(
 
 _INPUT_ROW = {"source": _TEXT, "file": _TEXT, "position": pa.int64(), "reason": _TEXT}
 REJECTED = _schema(**_INPUT_ROW, source_id=_TEXT)
-STAGED_REJECTED = _schema(**_INPUT_ROW, source_id=_TEXT, row=pa.uint64(), text=_TEXT)  # its last two are not published
+# Its last three columns are not published.
+STAGED_REJECTED = _schema(**_INPUT_ROW, source_id=_TEXT, row=pa.uint64(), texts=pa.list_(pa.uint64()), text=_TEXT)
 DUPLICATES = _schema(
     **_INPUT_ROW, source_id=_TEXT, repeats_source=_TEXT, repeats_source_id=_TEXT, repeats_conversation_id=_TEXT
 )

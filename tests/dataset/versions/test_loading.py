@@ -1,5 +1,6 @@
 """`tracemill.load`, and the public copy that `pull` makes."""
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -82,6 +83,34 @@ def test_a_forgotten_row_leaves_this_host_at_once_and_another_at_its_next_load(p
 
     assert not kept_on_this_host(own_home)
     assert len(load_on(elsewhere)) == 4 and b"Zebulon" not in kept_on_this_host(elsewhere)
+
+
+@pytest.mark.parametrize("what", [("--id", 5), ("--source", "set")], ids=["withdrawn version", "no version left"])
+def test_a_forgotten_row_leaves_a_host_whose_load_is_refused(project, own_home, new_home, monkeypatch, what):
+    first = project.prompts([*questions(4), "Zebulon's secret"]).run().folder
+    root = Path(project.recipe.uri)
+    uri = root / first if "--id" in what else root
+    tracemill.load(uri)
+    root.rename(root.with_name("unmounted"))
+    with pytest.raises(UsageError, match="Nothing is published"):
+        tracemill.load(uri)
+    root.with_name("unmounted").rename(root)
+    monkeypatch.setenv("TRACEMILL_HOME", str(new_home()))
+    printed("forget", project.path, *what, "--apply")
+    monkeypatch.setenv("TRACEMILL_HOME", str(own_home))
+    assert b"Zebulon" in kept_on_this_host(own_home)
+
+    with pytest.raises(UsageError, match=r"was withdrawn|Nothing is published"):
+        tracemill.load(uri)
+
+    assert not kept_on_this_host(own_home)
+
+
+def test_a_trials_rows_stay_when_a_version_is_loaded(project):
+    trial = tracemill.load(tracemill.run(project.path, trial=2).uri)
+    project.run()
+    assert len(tracemill.load(project.recipe.uri)) == 5
+    assert len(pickle.loads(pickle.dumps(trial))) == 2  # as `map` hands it to other processes
 
 
 @pytest.mark.parametrize("version", RELEASED, ids=lambda path: path.parents[1].name)

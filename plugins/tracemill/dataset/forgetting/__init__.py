@@ -83,10 +83,11 @@ def _forget(
     replies = find_replies(storage, forgotten.conversations, survivors)
     quoted = quotations(versions, forgotten, replies.traces())
     quoted |= unmarked.examples_of(having(sightings, conversation=forgotten.conversations), replies.traces())
+    listings = distinct(having(sightings, conversation=forgotten.conversations), "listing")
 
     store_forgotten(storage, forgotten)
     for version in versions:
-        if amendment := amendment_of(version, forgotten, quoted):
+        if amendment := amendment_of(version, forgotten, quoted, listings):
             heir = amend(storage, amendment, forgotten) if apply else None
             yield _account(amendment, heir, apply)
     leftovers = _leftovers(storage)
@@ -128,6 +129,8 @@ def _account(amendment: Amendment, heir: str | None, apply: bool) -> str:
     else:
         fate = "and written again without them"
     holds = f"{_counted(len(rows), 'row')} of {_counted(prompts, 'prompt')}" if rows else "a quotation in its manifest"
+    if amendment.rejected and not rows:
+        holds = _counted(len(amendment.rejected), "rejected row")
     return f"Version {amendment.version.name} has {holds}. It {'is' if apply else 'would be'} withdrawn, {fate}."
 
 

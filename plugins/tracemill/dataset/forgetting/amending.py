@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from tracemill import scratch
 from tracemill.dataset.forgetting.recounting import counted_columns, recounted
-from tracemill.dataset.forgetting.sightings import having
+from tracemill.dataset.forgetting.sightings import having, with_listings
 from tracemill.dataset.records import Trace
 from tracemill.dataset.tombstones import Forgotten
 from tracemill.dataset.versions.card import render_card
@@ -50,6 +50,7 @@ _REPORT = (
 class Amendment:
     version: Version
     rows: dict[File, list[dict[str, Any]]]  # that are to go, by shard
+    rejected: dict[str, str]  # the listing of each rejected row that is to go, and its source
     named: set[str]  # the sources whose summaries may quote what is forgotten
 
     @property
@@ -79,21 +80,25 @@ def quotations(versions: Sequence[Version], forgotten: Forgotten, traces: Iterab
     return found
 
 
-def amendment_of(version: Version, forgotten: Forgotten, quoted: set[str]) -> Amendment | None:
-    """`quoted`: the texts in manifests that come from forgotten rows."""
+def amendment_of(version: Version, forgotten: Forgotten, quoted: set[str], listings: set[str]) -> Amendment | None:
+    """`quoted`: the texts in manifests that come from forgotten rows. `listings`: those of forgotten rejected rows."""
     rows = {}
     for file in version.manifest.files:
         if not file.holds_replies:
             continue
         if gone := having(counted_columns(version, file), conversation_id=forgotten.conversations).to_pylist():
             rows[file] = gone
-    named = {row["source"] for gone in rows.values() for row in gone}
+    rejected: dict[str, str] = {}
+    for file in version.files("rejected/") if listings else ():
+        listed = having(with_listings(version.table(file)), listing=listings)
+        rejected.update(zip(values(listed["listing"]), values(listed["source"]), strict=True))
+    named = {row["source"] for gone in rows.values() for row in gone} | set(rejected.values())
     for source in version.manifest.sources:
         shows_rows = source.reading.examples or source.input.rejected
         texts = {*source.reading.matches, *(example.text for example in source.reading.examples.values())}
         if texts & quoted or (source.name in forgotten.sources and shows_rows):
             named.add(source.name)
-    return Amendment(version, rows, named) if named else None
+    return Amendment(version, rows, rejected, named) if named else None
 
 
 def amend(storage: Storage, amendment: Amendment, forgotten: Forgotten) -> str | None:
@@ -104,7 +109,9 @@ def amend(storage: Storage, amendment: Amendment, forgotten: Forgotten) -> str |
     lost = [row["id"] for file, rows in amendment.rows.items() if file.split for row in rows]
     if amendment.leaves_rows_to_train_on:
         gone = sorted(row["id"] for rows in amendment.rows.values() for row in rows)
-        name = f"{old.rpartition('-')[0]}-{digest(old, gone, sorted(amendment.named))[:12]}"
+        name = (
+            f"{old.rpartition('-')[0]}-{digest(old, gone, sorted(amendment.named), *sorted(amendment.rejected))[:12]}"
+        )
         if uses := documents.read(storage, uses_key(old), Uses):
             documents.write(storage, uses_key(name), uses)
         store_kept_faults(storage, name, without(read_kept_faults(version), "id", gone))
@@ -144,9 +151,13 @@ def _write(storage: Storage, amendment: Amendment, forgotten: Forgotten, name: s
     folder = VersionWriter(storage, f"versions/{name}", output)
     shards = []
     copies = Counter[str]()  # duplicates of the forgotten rows, by source
+    rejected = Counter[str]()  # the rejected rows that go, by source
     for file in old.files:
         if file.path.startswith("rejected/"):
-            table = without(version.table(file), "source", forgotten.sources)
+            every = version.table(file)
+            table = without(with_listings(every), "listing", set(amendment.rejected)).drop_columns("listing")
+            table = without(table, "source", forgotten.sources)
+            rejected += Counter(values(every["source"])) - Counter(values(table["source"]))
             write_shard(table, shard)
             folder.add(file.path, shard, len(table))
         elif file.stem == DUPLICATED:
@@ -169,7 +180,7 @@ def _write(storage: Storage, amendment: Amendment, forgotten: Forgotten, name: s
     folder.add_export_vocabularies(draft)
     folder.add(vocabulary.FILE, documents.encode(draft))
     folder.add("report.html", _REPORT)
-    manifest = recounted(version, amendment.rows, amendment.named, forgotten, copies)
+    manifest = recounted(version, amendment.rows, amendment.named, forgotten, copies=copies, rejected=rejected)
     manifest = replace(manifest, version=name, splits=rows_by_split(folder.files), files=folder.files)
     manifest = Privacy(old.recipe).manifest(manifest)
     folder.add("README.md", render_card(manifest, storage.uri, f"versions/{name}").encode())

@@ -13,6 +13,11 @@ from tracemill.digest import digest
 from tracemill.errors import UsageError, suggestion
 from tracemill.storage.tables import without
 
+_UNMARKED_REJECTED = (
+    "The text of the rejected row {id!r} is not stored, so its copies were not looked for, and later runs can't tell "
+    "it from other rows. Delete it from its source."
+)
+
 
 def add_rows(forgotten: Forgotten, sightings: pa.Table, source: str | None, ids: Sequence[str]) -> Iterator[str]:
     """Add the named rows to `forgotten`, and yield remarks for the user.
@@ -37,7 +42,7 @@ def add_rows(forgotten: Forgotten, sightings: pa.Table, source: str | None, ids:
         forgotten.requests.add(digest(source, id_))
         add_sighted(forgotten, own)
         if not distinct(own, "row"):
-            yield UNMARKED_ROW.format(id=id_)
+            yield (_UNMARKED_REJECTED if distinct(own, "listing") else UNMARKED_ROW).format(id=id_)
 
 
 def add_source(forgotten: Forgotten, sightings: pa.Table, listed: Iterable[str], name: str) -> None:

@@ -27,10 +27,10 @@ def settle_overlaps(
     common = _common_texts(holders)
     sought: set[int] = set()
     longest: set[int] = set()
-    for row in gone.select(["source", "texts"]).drop_null().to_pylist():
+    for row in gone.select(["source", "texts", "listing"]).filter(pc.is_valid(gone["texts"])).to_pylist():
         own = [text for text in row["texts"] if (row["source"], text) not in common]
         sought.update(own or row["texts"])
-        longest.update(own[:1])
+        longest.update(own if row["listing"] else own[:1])  # any cell of a rejected row may be its question
 
     # A copy under one setting may be more than that under another, which shows what sets it apart.
     other_forms = having(sightings.filter(sightings["selected"]), row=distinct(gone, "row"))

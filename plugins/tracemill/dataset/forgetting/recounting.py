@@ -31,9 +31,18 @@ def counted_columns(version: Version, file: File) -> pa.Table:
 
 
 def recounted(
-    version: Version, rows: Mapping[File, list[Row]], named: Collection[str], forgotten: Forgotten, copies: Counter[str]
+    version: Version,
+    rows: Mapping[File, list[Row]],
+    named: Collection[str],
+    forgotten: Forgotten,
+    *,
+    copies: Counter[str],
+    rejected: Counter[str],
 ) -> Manifest:
-    """`rows`: those that go. `named`: the sources that lose their quotations. `copies`: the duplicates that go."""
+    """`rows`: those that go. `named`: the sources that lose their quotations.
+
+    `copies` and `rejected`: how many duplicates and rejected rows go, by source.
+    """
     old = version.manifest
     kept_faults = read_kept_faults(version)
     kept_by_id = dict(zip(values(kept_faults["id"]), values(kept_faults["kept"]), strict=True))
@@ -50,7 +59,7 @@ def recounted(
             own = gone[source.name]
             output = _less(source.output, own, staying.filter(pc.equal(staying["source"], source.name)))
             output = replace(output, scores=_scores_without(source.output, own, settings) if output.rows else Scores())
-            source = _less_input(source, own, copies[source.name], whole=source.name in forgotten.sources)
+            source = _less_input(source, own, copies[source.name], rejected[source.name])
             source = replace(source, output=output, reading=SourceReading(source.reading.whole, source.reading.columns))
         sources.append(source)
     total = _less(old.statistics, [row for own in gone.values() for row in own], staying)
@@ -77,10 +86,8 @@ def _lengths(version: Version, forgotten: Forgotten) -> Iterator[pa.Table]:
         yield rows.drop_columns("conversation_id")
 
 
-def _less_input(source: SourceSummary, gone: list[Row], copies: int, whole: bool) -> SourceSummary:
-    """`whole`: the source itself is forgotten."""
+def _less_input(source: SourceSummary, gone: list[Row], copies: int, rejected: int) -> SourceSummary:
     prompts = len({row["conversation_id"] for row in gone})
-    rejected = source.input.rejected if whole else 0
     lost = prompts + copies + rejected
     given = replace(
         source.input,

@@ -10,19 +10,20 @@ import pyarrow.compute as pc
 from tracemill.dataset import journal
 from tracemill.dataset.migrations.takedowns import UnmarkedPrompts
 from tracemill.dataset.origins import read_origins
-from tracemill.dataset.runs.folder import RUNS
-from tracemill.dataset.versions.reader import Version, version_at
+from tracemill.dataset.versions.load import stored_trials
+from tracemill.dataset.versions.reader import Version
 from tracemill.digest import digest
 from tracemill.storage import Storage
-from tracemill.storage.tables import read_table, values
+from tracemill.storage.tables import read_table, values, without
 
 _MOST_NAMED = 10
+_NAMED_CHARS = 160  # of a rejected row's listing
 
 # `id` is a published row's or a record's. A prompt that is not `selected` was only staged. Any other column is null
-# where its place doesn't tell it.
+# where its place doesn't tell it. Only a rejected row has a `listing`.
 _SIGHTINGS = pa.schema(
     {
-        **dict.fromkeys(("source", "source_id", "conversation", "id"), pa.string()),
+        **dict.fromkeys(("source", "source_id", "conversation", "id", "listing"), pa.string()),
         **dict.fromkeys(("row", "gist"), pa.uint64()),
         **dict.fromkeys(("texts", "turns"), pa.list_(pa.uint64())),
         "selected": pa.bool_(),
@@ -35,9 +36,17 @@ def all_sightings(storage: Storage, versions: Sequence[Version], unmarked: Unmar
     tables += _staged(storage, unmarked)
     with_origins = {conversation for table in tables for conversation in values(table["conversation"])}
     tables += _generated(storage, with_origins, unmarked)
-    tables += _published([*versions, *_trials(storage)])
-    prompts = pa.concat_tables([_SIGHTINGS.empty_table(), *tables])
-    return pa.concat_tables([prompts, *_rejected(storage, prompts)])
+    published = [*versions, *stored_trials(storage)]
+    tables += _published(published)
+    tables += _rejected(storage, published)
+    return pa.concat_tables([_SIGHTINGS.empty_table(), *tables])
+
+
+def with_listings(rejected: pa.Table) -> pa.Table:
+    """Adds the column `listing`, which is all that tells a version's rejected rows apart."""
+    rows = zip(*(values(rejected[name]) for name in ("source", "file", "position", "reason")), strict=True)
+    listings = [f"{source}: {file}, row {position}: {reason}" for source, file, position, reason in rows]
+    return rejected.append_column("listing", pa.array(listings, pa.string()))
 
 
 def having(table: pa.Table, **wanted: Any) -> pa.Table:
@@ -60,8 +69,11 @@ def distinct(table: pa.Table, column: str) -> set[Any]:
 
 
 def names(sightings: pa.Table) -> str:
-    pairs = sightings.group_by(["conversation", "source"]).aggregate([]).sort_by("conversation")
-    named = [f"{row['conversation']} (in {row['source']})" for row in pairs.slice(0, _MOST_NAMED).to_pylist()]
+    pairs = sightings.group_by(["conversation", "source"]).aggregate([("listing", "max")]).sort_by("conversation")
+    named = []
+    for row in pairs.slice(0, _MOST_NAMED).to_pylist():
+        place = f"rejected in {row['listing_max'][:_NAMED_CHARS]}" if row["listing_max"] else f"in {row['source']}"
+        named.append(f"{row['conversation']} ({place})")
     more = f", and {len(pairs) - _MOST_NAMED:,} more" if len(pairs) > _MOST_NAMED else ""
     return ", ".join(named) + more
 
@@ -79,20 +91,19 @@ def _staged(storage: Storage, unmarked: UnmarkedPrompts) -> Iterator[pa.Table]:
             yield _sightings(origins, selected=False)
 
 
-def _rejected(storage: Storage, prompts: pa.Table) -> Iterator[pa.Table]:
-    """The rejected rows whose text is staged. A digest of a row's mark stands for its conversation.
-
-    Where a row has been mended, or has been a prompt before, its id means that prompt.
-    """
-    for key in storage.list("work/staged"):
-        if PurePosixPath(key).name.startswith("rejected-"):
-            table = read_table(storage, key, ["source", "source_id", "row"], may_lack_some=True)
-            if "row" not in table.column_names:
-                continue
-            in_source = having(prompts, source=distinct(table, "source"))
-            table = table.filter(pc.invert(pc.is_in(table["source_id"], in_source["source_id"]))).drop_null()
-            stand_ins = pa.array([digest(mark) for mark in values(table["row"])], pa.string())
-            yield _sightings(table.append_column("conversation", stand_ins), selected=False)
+def _rejected(storage: Storage, versions: Sequence[Version]) -> Iterator[pa.Table]:
+    """A digest stands for a rejected row's conversation: that of its mark, or if none is stored, of its listing."""
+    columns = ["source", "file", "position", "reason", "source_id", "row", "texts"]
+    keys = (key for key in storage.list("work/staged") if PurePosixPath(key).name.startswith("rejected-"))
+    tables = [with_listings(read_table(storage, key, columns, may_lack_some=True)) for key in keys]
+    staged = {listing for table in tables for listing in values(table["listing"])}
+    files = {file.sha256: (version, file) for version in versions for file in version.files("rejected/") if file.rows}
+    tables += [without(with_listings(version.table(file)), "listing", staged) for version, file in files.values()]
+    for table in tables:
+        rows = _sightings(table, selected=False)
+        marks = zip(rows["row"].to_pylist(), values(rows["listing"]), strict=True)
+        stand_ins = pa.array([digest(mark or listing) for mark, listing in marks], pa.string())
+        yield _sightings(table.append_column("conversation", stand_ins), selected=False)
 
 
 def _generated(storage: Storage, with_origins: set[str], unmarked: UnmarkedPrompts) -> Iterator[pa.Table]:
@@ -106,11 +117,6 @@ def _generated(storage: Storage, with_origins: set[str], unmarked: UnmarkedPromp
     traces = (trace for file in files_with_others for trace in journal.read_traces(storage, file).values())
     others = (trace for trace in traces if trace.generation.conversation not in with_origins)
     yield _sightings(unmarked.origins_of(others), selected=True)
-
-
-def _trials(storage: Storage) -> Iterator[Version]:
-    prefixes = (key.removesuffix("manifest.json") for key in storage.list(RUNS) if key.endswith("/manifest.json"))
-    return filter(None, (version_at(storage, prefix) for prefix in prefixes))
 
 
 def _published(versions: Sequence[Version]) -> Iterator[pa.Table]:

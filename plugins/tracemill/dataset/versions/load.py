@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,9 +18,11 @@ from filelock import FileLock
 from tracemill import home, scratch
 from tracemill.dataset.migrations.columns import with_shard_columns
 from tracemill.dataset.records import DATA
+from tracemill.dataset.runs.folder import RUNS
+from tracemill.dataset.state import DATASET
 from tracemill.dataset.versions.manifest import File
 from tracemill.dataset.versions.pull import warn_of_cautions
-from tracemill.dataset.versions.reader import Version, all_versions, open_version
+from tracemill.dataset.versions.reader import Version, all_versions, open_version, version_at
 from tracemill.digest import digest
 from tracemill.errors import TracemillError, UsageError
 from tracemill.recipe.connections import Connections
@@ -31,23 +34,31 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _BATCH_ROWS = 100
-_BELOW_ITS_DATA_SET = re.compile(r"/(versions|work/runs/[^/]+)/[^/]+$")  # a version, or a trial
+# A version or a trial, and the file that names it.
+_BELOW_ITS_DATA_SET = re.compile(r"(/(versions|work/runs/[^/]+)/[^/]+)?(/(manifest|latest)\.json)?/*$")
 
 
 def load(uri: str, split: str, connection: str | None, connections: Connections) -> Dataset:
     from datasets import Dataset, NamedSplit, concatenate_datasets
 
-    version = open_version(uri, connection, connections)
+    try:
+        version = open_version(uri, connection, connections)
+    except UsageError:  # as when `forget` has withdrawn the version
+        with suppress(TracemillError):
+            data_set = open_storage(_BELOW_ITS_DATA_SET.sub("", uri), connection, connections)
+            if data_set.exists(DATASET):  # else its disk may only be unmounted
+                _drop_stale(data_set, wanted=[])
+        raise
+    data_set = open_storage(_BELOW_ITS_DATA_SET.sub("", version.uri), connection, connections)
+    _drop_stale(data_set, wanted=version.manifest.files)
     shards = [file for file in version.files("data/") if file.split == split]
     if not shards:
         advice = " Set output.validation_share to get one." if split == "validation" else ""
         splits = " and ".join(version.manifest.splits)
         raise UsageError(f"Version {version.name} has no split {split!r}, only {splits}.{advice}")
     warn_of_cautions(version)
-    data_set = open_storage(_BELOW_ITS_DATA_SET.sub("", version.uri), connection, connections)
     folder = home.folder("loaded", _folder_name(data_set))
     with FileLock(folder / "lock"):  # a trainer's processes all load at once
-        _drop_stale(folder, data_set, version)
         for file in shards:
             if not (folder / _name(file)).exists():
                 _unpack(version, file, folder)
@@ -62,6 +73,11 @@ def unload(data_set: Storage) -> None:
         shutil.rmtree(folder)
 
 
+def stored_trials(data_set: Storage) -> Iterator[Version]:
+    prefixes = (key.removesuffix("manifest.json") for key in data_set.list(RUNS) if key.endswith("/manifest.json"))
+    return filter(None, (version_at(data_set, prefix) for prefix in prefixes))
+
+
 def _folder_name(data_set: Storage) -> str:
     return digest(data_set.uri if data_set.remote else os.path.realpath(data_set.uri))
 
@@ -71,16 +87,19 @@ def _name(shard: File) -> str:
     return f"rows-{digest(shard.sha256, DATA.names)}.arrow"
 
 
-def _drop_stale(folder: Path, data_set: Storage, version: Version) -> None:
-    """Remove the shards that no version has any more, since they may hold forgotten rows."""
-    stale = {path.name for path in folder.glob("rows-*")} - set(map(_name, version.manifest.files))
-    if stale:
-        with suppress(TracemillError):  # what a version that can't be read has is fetched again
-            stale -= {_name(file) for other in all_versions(data_set) for file in other.manifest.files}
-    if stale:
-        # `Dataset.map` and its like leave their results beside the first shard, and those may have any shard's rows.
-        for path in [*folder.glob("cache-*"), *folder.glob("tmp*"), *(folder / name for name in stale)]:
-            path.unlink(missing_ok=True)
+def _drop_stale(data_set: Storage, wanted: Sequence[File]) -> None:
+    """Remove the shards that no version or trial has any more, since they may hold forgotten rows."""
+    folder = home.folder("loaded", _folder_name(data_set))
+    with FileLock(folder / "lock"):
+        stale = {path.name for path in folder.glob("rows-*")} - set(map(_name, wanted))
+        for stored in (all_versions, stored_trials):
+            if stale:
+                with suppress(TracemillError):  # what a version that can't be read has is fetched again
+                    stale -= {_name(file) for other in stored(data_set) for file in other.manifest.files}
+        if stale:
+            # `Dataset.map` and its like leave their results beside the first shard, and those may have any rows.
+            for path in [*folder.glob("cache-*"), *folder.glob("tmp*"), *(folder / name for name in stale)]:
+                path.unlink(missing_ok=True)
 
 
 def _unpack(version: Version, file: File, folder: Path) -> None:

@@ -13,25 +13,37 @@ from tracemill.sources.rows import Row, column_name
 _MAY_BE_SECRET = re.compile("header|auth(?!or$)|cookie|password|secret|key$|token$")
 
 
-def traces_of(row: Row, source_id: str, source: Source, forgotten: Forgotten) -> dict[str, Any]:
-    """The columns `source_id`, `row` and `text`. A row that has been taken down leaves no text."""
+def traces_of(row: Row, source_id: str, source: Source, forgotten: Forgotten) -> dict[str, Any] | None:
+    """The columns `source_id`, `row`, `texts` and `text`, or None for a row that has been taken down.
+
+    A forgotten text may be a label that many rows have. So another row with that text is listed, but leaves no text.
+    """
     ignored = set(map(column_name, source.ignore_columns))
-    texts = [_storable(text) for text in _texts(row.values, "", ignored)]
-    mark = origins.row_mark(row.values)
-    if mark in forgotten.rows or (forgotten.texts and any(_is_forgotten(text, forgotten) for text in texts)):
+    texts = [_storable(text) for text in _texts(row.values, "", ignored, with_system=True)]
+    mark = origins.row_mark(row.values) if row.values else None
+    # Any cell but a system prompt may be the question. As turns of a longer conversation, no short one counts.
+    asked = map(_storable, _texts(row.values, "", ignored, with_system=False))
+    marks = origins.text_marks([Message("user", text) for text in ("", "", *asked)], ())
+    if mark in forgotten.rows:
+        return None
+    if forgotten.texts and any(_is_forgotten(text, forgotten) for text in texts):
         texts = []
-    return {"source_id": _storable(source_id), "row": mark if texts else None, "text": "\n".join(texts)}
+    return {"source_id": _storable(source_id), "row": mark, "texts": marks, "text": "\n".join(texts)}
 
 
-def _texts(value: Any, path: str, ignored: Collection[str]) -> Iterator[str]:
+def _texts(value: Any, path: str, ignored: Collection[str], *, with_system: bool) -> Iterator[str]:
     if isinstance(value, dict):
+        if not with_system and value.get("role", value.get("from")) in ("system", "developer"):
+            return
         for key, item in value.items():
             name = column_name(str(key))
+            if not with_system and name.startswith("system"):
+                continue
             if path + name not in ignored and not _MAY_BE_SECRET.search(name):
-                yield from _texts(item, f"{path}{name}.", ignored)
+                yield from _texts(item, f"{path}{name}.", ignored, with_system=with_system)
     elif isinstance(value, list):
         for item in value:
-            yield from _texts(item, path, ignored)
+            yield from _texts(item, path, ignored, with_system=with_system)
     elif isinstance(value, str) and not value.startswith("data:"):  # which is a picture or a sound
         yield value
 

@@ -179,6 +179,9 @@ class Stager:
             rejected = {"source": self._label, "file": file, "position": row.position, "reason": reason}
             own_id = self._reader.shapes.row_id(row.values) or str(number)
             traces = traces_of(row, own_id, self._source, self._forgotten)
+            if traces is None:
+                self._filtered["forgotten"] += 1
+                return None
             self._rejected.add(rejected | traces, size=len(reason) + len(traces["text"]))
             self._problems.note(f"{file}, row {row.position}", reason)
             return None
