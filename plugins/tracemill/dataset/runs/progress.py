@@ -42,6 +42,7 @@ class ServerState(msgspec.Struct, frozen=True):
     up: bool
     trouble: str = ""  # why it isn't, if that is known
     requests: int = 0
+    silence: float = 0  # the seconds for which it has shown no progress though it is up, once they are unusually many
 
 
 class ChunkProgress(msgspec.Struct):
