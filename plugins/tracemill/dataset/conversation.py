@@ -60,7 +60,8 @@ class Rules:
         self.outgrown = frozenset(mendable.outgrown)
         self.unparsed = frozenset(mendable.unparsed)
         self._grade = source.grade
-        self._settings_keys = {name: self._keys_in(name, settings) for name in settings.modes_of(source.label)}
+        # By mode: today's key, and then those under the data set's earlier template arguments.
+        self.settings_keys = {name: self._keys_in(name, settings) for name in settings.modes_of(source.label)}
 
     def _keys_in(self, mode: str, settings: Settings) -> list[str]:
         model = settings.model.of(mode)
@@ -72,7 +73,7 @@ class Rules:
         parent_id = parent.id if parent else None
         return [
             generation_key(settings, asked.prompt.script, asked.turn, parent_id, asked.sample, resample)
-            for settings in self._settings_keys[asked.prompt.mode]
+            for settings in self.settings_keys[asked.prompt.mode]
         ]
 
     def first_key(self, prompt: Prompt) -> str:

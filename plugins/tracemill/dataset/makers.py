@@ -13,9 +13,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from tracemill.dataset.imports import all_imports
 from tracemill.dataset.journal import retired_sessions
 from tracemill.dataset.migrations.state import unrecorded_sessions
-from tracemill.dataset.sessions import LEAST_TOLERANCE, ServerInfo
+from tracemill.dataset.sessions import LEAST_TOLERANCE, ServerInfo, read_session, write_session
 from tracemill.errors import UsageError
 from tracemill.model.spec import OUTPUT_FLAGS, ModelSpec
 from tracemill.storage import Storage, documents
@@ -107,10 +108,12 @@ def as_it_began(storage: Storage, model: ModelSpec) -> ModelSpec:
 
 
 def drop_idle_makers(storage: Storage, model: ModelSpec, with_replies: Collection[str]) -> None:
-    """A server that has passed preflight and made nothing must not bind the data set."""
+    """A server that has passed preflight and made nothing must not bind the data set, unless it vouches for imports."""
+    vouching = (each.imported.scored_by for each in all_imports(storage) if each.imported and each.imported.agrees)
+    binding = {*with_replies, *vouching}
 
     def matters(maker: Maker) -> bool:
-        return maker.accepted_despite is not None or any(session in with_replies for session in maker.all_sessions)
+        return maker.accepted_despite is not None or not binding.isdisjoint(maker.all_sessions)
 
     update_makers(storage, model, lambda makers: replace(makers, admitted=list(filter(matters, makers.admitted))))
 
@@ -128,7 +131,14 @@ def mixture(storage: Storage, model: ModelSpec, sessions: Collection[str]) -> li
 
 
 def accept(storage: Storage, session: str) -> str:
-    """From now on, servers like that of this refused session may add replies. Returns how they differ."""
+    """From now on, this refused import counts, or servers like this refused one may add replies.
+
+    Returns how they differ.
+    """
+    own = read_session(storage, session)
+    if own and own.imported and own.imported.scored_by and not own.imported.agrees:
+        write_session(storage, replace(own, accepted_despite=own.imported.finding))
+        return own.imported.finding
 
     def accepted(makers: Makers | None) -> Makers:
         makers = makers or Makers()

@@ -7,7 +7,7 @@ gist   a digest of what the row itself says: with its own system prompt, without
        the case and spacing. It survives an edit of other cells, and is the same in a copy in another source.
 texts  a digest of each user's turn, or of each cell that a turn is joined from. They find a copy inside a larger row.
 
-`work/origins/` has them for every prompt that a run has ever selected.
+`work/origins/` has them for every prompt that a run has ever selected, or an import has answered.
 """
 
 import hashlib
@@ -121,11 +121,9 @@ def note_origins(storage: Storage, selection: Iterable[str]) -> None:
     known = np.concatenate([np.empty(0, np.uint64), *(read_table(storage, key, ["link"])["link"] for key in files)])
     for key in selection:
         marks = read_table(storage, key, ["source", "exact", "row"])
-        source = marks["source"][0].as_py()  # a file holds the prompts of one source
-        links = marks["exact"].to_numpy() ^ marks["row"].to_numpy() ^ np.uint64(_hash(digest(source)))
-        is_new = ~among(links, known)
+        is_new = ~among(_links(marks), known)
         if is_new.any():
-            store_table(storage, _FOLDER, _origins(read_table(storage, key).filter(is_new), links[is_new]))
+            store_origins(storage, read_table(storage, key).filter(is_new))
     if len(files) > _MOST_FILES:
         small = sorted(files, key=lambda key: files[key].size)[: _MOST_FILES // 2]
         store_table(storage, _FOLDER, pa.concat_tables(read_table(storage, key) for key in small))
@@ -146,14 +144,21 @@ def remove_origins(storage: Storage, conversations: Collection[str]) -> None:
             storage.delete([key])
 
 
-def _origins(prompts: pa.Table, links: NDArray[np.uint64]) -> pa.Table:
+def store_origins(storage: Storage, prompts: pa.Table) -> None:
+    """`prompts`: rows of one staged file."""
     # The only mark of a script with one turn and no arguments is its `exact` hash, so it need not be decoded.
     turns = [
         turn_marks(msgspec.json.decode(script, type=Script)) if _FOLLOW_UPS_OR_ARGUMENTS.search(script) else [only]
         for script, only in zip(values(prompts["script"]), values(prompts["exact"]), strict=True)
     ]
     columns = [prompts[name] for name in ("source", "source_id", "id", "row", "gist", "texts")]
-    return pa.table([*columns, turns, links], schema=ORIGINS)
+    store_table(storage, _FOLDER, pa.table([*columns, turns, _links(prompts)], schema=ORIGINS))
+
+
+def _links(prompts: pa.Table) -> NDArray[np.uint64]:
+    source = np.uint64(_hash(digest(prompts["source"][0].as_py())))  # a file holds the prompts of one source
+    links: NDArray[np.uint64] = prompts["exact"].to_numpy() ^ prompts["row"].to_numpy() ^ source
+    return links
 
 
 def _hash(digest_: str) -> int:

@@ -21,6 +21,8 @@ REPLAY_MISMATCH = "replay_mismatch"  # a reason for quarantine that no check giv
 # loop: we cut it. failed: the server would not answer. The last two were never sent: the prompt fills
 # max_total_tokens, or the chat template can't show the conversation so far.
 FinishReason = Literal["stop", "length", "loop", "failed", "no_room", "unrenderable"]
+# Where a reply's ids come from, best proven first. Ids of several origins count as the last of those.
+Origin = Literal["generated", "imported", "retokenized"]
 
 
 def seeded_order(hashes: NDArray[np.uint64], seed: object) -> NDArray[np.uint64]:
@@ -109,6 +111,8 @@ class Generation(msgspec.Struct, frozen=True, gc=False, array_like=True):
     # What the grader gave. Like the custom checks' faults, it holds while the fingerprint is the same.
     score: float | None = None
     judged_with: str = ""
+    origin: Origin = "generated"
+    imported_tokens: int = 0  # so many of its first output ids came with an import, and no run has paid for them
     file: str = ""  # where it was read from; not stored
 
 
@@ -149,6 +153,8 @@ class Verdict(msgspec.Struct, frozen=True, gc=False):
     low_score: bool = False
     question: int = 0  # a hash of its conversation's opening question, if there is a validation split
     arguments: str = ""  # its script's
+    origin: Origin = "generated"
+    imported_tokens: int = 0
 
 
 def _schema(**columns: pa.DataType) -> pa.Schema:
@@ -225,6 +231,8 @@ _GENERATION = {
     "lost_tokens": _INT,
     "score": pa.float64(),
     "judged_with": _TEXT,
+    "origin": _TEXT,
+    "imported_tokens": _INT,
 }
 GENERATION_COLUMNS = list(_GENERATION)
 JSON_COLUMNS = ("messages", "tools", "parsed")  # of the journal
@@ -256,6 +264,8 @@ VERDICTS = _schema(
     low_score=pa.bool_(),
     question=pa.uint64(),
     arguments=_TEXT,
+    origin=_TEXT,
+    imported_tokens=_INT,
 )
 
 _CALL = pa.struct({"id": _TEXT, "type": _TEXT, "function": pa.struct({"name": _TEXT, "arguments": _TEXT})})
@@ -272,8 +282,8 @@ _PUBLISHED = {
     **_COUNTS,
     "tools": _TEXT,
 }
-DATA = _schema(**_PUBLISHED, **_CARRIED)
-QUARANTINE = _schema(**_PUBLISHED, reasons=_TEXTS, error=_TEXT, **_CARRIED)
+DATA = _schema(**_PUBLISHED, **_CARRIED, origin=_TEXT)
+QUARANTINE = _schema(**_PUBLISHED, reasons=_TEXTS, error=_TEXT, **_CARRIED, origin=_TEXT)
 # What is needed to find a shard's rows, or to tell whether they have changed. The last three are checksums.
 LISTING = _schema(
     **_ROW,

@@ -1,4 +1,7 @@
-"""Server sessions. A session is one server, from one start, as a run saw it pass preflight. Every record names one."""
+"""Sessions, of which every record names one.
+
+A session is one server, from one start, as a run saw it pass preflight. Or it is one call of `tracemill import`.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -45,6 +48,18 @@ class PreflightCheck(msgspec.Struct, frozen=True):
     detail: str
 
 
+class Import(msgspec.Struct, frozen=True):
+    """Replies that another tool has made. Their journal has a chunk for each entry of the two lists of settings."""
+
+    files: list[str]  # without their folders
+    settings_keys: list[str]
+    samplings: list[dict[str, Any]]
+    # Once a server has scored a sample:
+    scored_by: str | None = None  # its session
+    agrees: bool = False
+    finding: str = ""
+
+
 class Session(msgspec.Struct, frozen=True):
     id: str
     run: str
@@ -59,8 +74,9 @@ class Session(msgspec.Struct, frozen=True):
     ignores_interval: bool = False  # it streams token by token, as behind a router
     preflight_tokens: int = 0
     preflight_of: str | None = None  # the earlier session with this very process, whose findings it has taken over
-    accepted_despite: str | None = None  # how it differs from the data set's earlier servers
+    accepted_despite: str | None = None  # how it differs from the data set's earlier servers, or an import from them
     image: str | None = None  # as NAME@DIGEST, if tracemill launched the server from one
+    imported: Import | None = None
 
     @property
     def failure(self) -> PreflightCheck | None:
@@ -77,6 +93,10 @@ class Session(msgspec.Struct, frozen=True):
 
 def read_session(storage: Storage, session_id: str) -> Session | None:
     return documents.read(storage, f"work/sessions/{session_id}.json", Session)
+
+
+def write_session(storage: Storage, session: Session) -> None:
+    documents.write(storage, f"work/sessions/{session.id}.json", session)
 
 
 def session_ids(storage: Storage) -> list[str]:
@@ -103,10 +123,14 @@ def where_session_was(session_id: str) -> RunRef | None:
 
 def store_session(run: RunFolder, name: str, session: Session, ref: RunRef) -> None:
     """Store a session for the data set, for its run under `name`, and for `tracemill discard` on this host."""
-    documents.write(run.storage, f"work/sessions/{session.id}.json", session)
+    write_session(run.storage, session)
     run.write(name, session)
+    remember_session(session.id, ref)
+
+
+def remember_session(session_id: str, ref: RunRef) -> None:
     with suppress(OSError):
-        home.replace_file(home.folder("sessions") / session.id, msgspec.json.encode(ref))
+        home.replace_file(home.folder("sessions") / session_id, msgspec.json.encode(ref))
 
 
 def launch_digest(launch: Launch | None) -> str | None:

@@ -1,14 +1,15 @@
-"""Find lost reasoning in a data set that another tool captured through a chat endpoint."""
+"""Find lost reasoning in a data set that another tool has captured."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from tracemill.errors import UsageError
 from tracemill.sources.formats.reader import Reader
-from tracemill.sources.rows import Unreadable
+from tracemill.sources.replies import ReplyText, exchanges_in, finish_reason_in, reply_fields, text_in
+from tracemill.sources.rows import BadRow, Row, Unreadable
 from tracemill.sources.shapes.detect import ROW_IDS
+from tracemill.sources.shapes.sglang_log import lacks_a_reply
 
 # Each finding: what it is, and its likely cause.
 FINDINGS = {
@@ -29,16 +30,28 @@ FINDINGS = {
     "duplicate_id": ("the id has occurred before", "a resume wrote rows again"),
     "unreadable": ("the row can't be read", "a write was interrupted, or two writers shared the file"),
 }
-_REASONING = ("reasoning_content", "reasoning", "thinking")
-_CONTENT = ("content", "value", "response", "completion", "output", "answer")
 
 
 @dataclass
 class Audit:
     rows: int = 0
     sound: int = 0
+    with_ids: int = 0
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, int] = field(default_factory=dict)  # the position of each finding's first row
+
+    @property
+    def advice(self) -> str:
+        """How to make use of the replies."""
+        if self.with_ids:
+            return (
+                f"The rows with token ids ({self.with_ids:,}) have all that the model wrote, which can't be read "
+                "without its tokenizer. `tracemill import RECIPE FILE` checks them, and takes them into a data set."
+            )
+        return (
+            "`tracemill import RECIPE FILE --retokenize` takes the replies that still have their reasoning into a "
+            "data set, and mends their markers."
+        )
 
 
 def audit(path: Path, opener: str = "<think>", closer: str = "</think>") -> Audit:
@@ -48,7 +61,10 @@ def audit(path: Path, opener: str = "<think>", closer: str = "</think>") -> Audi
     seen: set[str] = set()
     try:
         for row in Reader().rows(path, path.name):
-            found = {"unreadable"} if row.problem else _faults(row.values, opener, closer)
+            if lacks_a_reply(row.values):
+                continue
+            found, has_ids = _findings(row, opener, closer)
+            result.with_ids += has_ids
             id_ = next((str(row.values[name]) for name in ROW_IDS if row.values.get(name) is not None), None)
             if id_ in seen:
                 found.add("duplicate_id")
@@ -65,20 +81,34 @@ def audit(path: Path, opener: str = "<think>", closer: str = "</think>") -> Audi
     if result.counts["no_reply"] + result.counts["unreadable"] == result.rows:
         raise UsageError(
             f"{path} holds no replies. Expected rows with `content` and `reasoning` or `reasoning_content`, "
-            "a chat completion, or a conversation in `messages` or `conversations`."
+            "a chat completion, a conversation in `messages` or `conversations`, `prompt_ids` with `output_ids`, "
+            "`input_ids` with `loss_mask`, or SGLang's request log at `--log-requests-level 3`."
         )
     return result
 
 
-def _faults(row: dict[str, Any], opener: str, closer: str) -> set[str]:
-    reply, finish_reason = _last_reply(row)
-    content = next((reply[name] for name in _CONTENT if isinstance(reply.get(name), str)), "")
-    reasoning = next((text for name in _REASONING if isinstance(text := reply.get(name), str) and text.strip()), "")
-    cut = finish_reason == "length"
-    if not content.strip() and not reply.get("tool_calls"):
-        return {"truncated" if reasoning or cut else "no_reply"}
+def _findings(row: Row, opener: str, closer: str) -> tuple[set[str], bool]:
+    """With whether the reply is stored as ids. Those lose nothing, and only the model's tokenizer could read them."""
+    try:
+        exchanges = exchanges_in(row.values)
+    except BadRow:
+        return {"unreadable"}, False
+    if row.problem:
+        return {"unreadable"}, False
+    cut = finish_reason_in(reply_fields(row.values)) in ("length", "abort")
+    if exchanges is None:
+        return _faults(text_in(row.values), cut, opener, closer), False
+    if not exchanges:
+        return {"no_reply"}, False
+    return {"truncated"} if cut else set(), True
+
+
+def _faults(reply: ReplyText, cut: bool, opener: str, closer: str) -> set[str]:
+    content = reply.content
+    if not content.strip() and not reply.has_calls:
+        return {"truncated" if reply.reasoning or cut else "no_reply"}
     found = {"truncated"} if cut else set()
-    if reasoning:
+    if reply.reasoning:
         return found
     thought, closed, answer = content.partition(closer)
     opened = opener in thought
@@ -86,29 +116,9 @@ def _faults(row: dict[str, Any], opener: str, closer: str) -> set[str]:
         return {"truncated"} if cut or content.lstrip().startswith(opener) else {"reasoning_lost"}
     # Whole markers in the content are a proper way to store a thought, unless there is a field for it.
     faults = {
-        "unsplit": not opened or any(name in reply for name in _REASONING),
+        "unsplit": not opened or reply.has_reasoning_field,
         "opener_missing": not opened,
         "reasoning_lost": not thought.replace(opener, "").strip(),
-        "truncated": not answer.strip() and not reply.get("tool_calls"),
+        "truncated": not answer.strip() and not reply.has_calls,
     }
     return found | {name for name, holds in faults.items() if holds}
-
-
-def _last_reply(row: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    """The reply and its finish reason. Templates drop earlier turns' reasoning, so only the last is judged."""
-    finish_reason = row.get("finish_reason")
-    for wrapper in ("response", "body", "choices", "message"):
-        inner = row.get(wrapper)
-        inner = inner[0] if isinstance(inner, list) and inner else inner
-        if isinstance(inner, dict):
-            row = inner
-            finish_reason = inner.get("finish_reason", finish_reason)
-    if isinstance(metadata := row.get("metadata"), dict):
-        finish_reason = finish_reason or metadata.get("finish_reason")
-    turns = row.get("messages") or row.get("conversations")
-    last = turns[-1] if isinstance(turns, list) and turns else None
-    if isinstance(last, dict) and last.get("role", last.get("from")) in ("assistant", "gpt"):
-        beside = {name: row[name] for name in _REASONING if name in row}
-        reply = beside | {name: value for name, value in last.items() if value or name not in beside}
-        return reply, last.get("finish_reason", finish_reason)
-    return row, finish_reason

@@ -105,6 +105,10 @@ class Backend(ABC):
     async def score(self, prompt: list[int], output: list[int], rid: str) -> list[float]:
         """The logprob of each output id after all the ids before it."""
 
+    @abstractmethod
+    async def likeliest(self, prompt: list[int], output: list[int], rid: str, count: int) -> list[dict[int, float]]:
+        """For each place in the output, the logprobs of at least the `count` ids that are likeliest there."""
+
     async def parse_calls(self, text: str, tools: Sequence[Any], parser: str) -> tuple[str, list[tuple[str, str]]]:
         """The text outside tool calls, and each call's name and arguments."""
         raise Absent("this kind of server can't parse tool calls")

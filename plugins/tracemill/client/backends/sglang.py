@@ -74,18 +74,28 @@ class Sglang(Backend):
                     raise IntervalIgnored
 
     async def score(self, prompt: list[int], output: list[int], rid: str) -> list[float]:
+        meta = await self._scored(prompt, output, rid)
+        return [entry[0] for entry in meta["input_token_logprobs"][-len(output) :]]
+
+    async def likeliest(self, prompt: list[int], output: list[int], rid: str, count: int) -> list[dict[int, float]]:
+        meta = await self._scored(prompt, output, rid, top_logprobs_num=count)
+        places = required(meta, "input_top_logprobs")[-len(output) :]
+        return [{id_: logprob for logprob, id_, *_ in place} for place in places]
+
+    async def _scored(self, prompt: list[int], output: list[int], rid: str, **options: int) -> Any:
         body = {
             "input_ids": prompt + output,
             "sampling_params": {"max_new_tokens": 0, "temperature": 1.0},
             "rid": rid,
             "return_logprob": True,
             "logprob_start_len": len(prompt) - 1,
+            **options,
         }
         meta = required(await self.http.call("/generate", body, None), "meta_info")
         entries = required(meta, "input_token_logprobs")[-len(output) :]
         if [entry[1] for entry in entries if entry[0] is not None] != output:
             raise Fault("the reply scores other ids than were sent")
-        return [entry[0] for entry in entries]
+        return meta
 
     async def abort(self, rids: Sequence[str]) -> None:
         calls = (self.http.call("/abort_request", {"rid": rid}, 1.0) for rid in rids)

@@ -73,11 +73,19 @@ class Vllm(Backend):
         return body | {"model": self._model, "prompt": ask.prompt, "return_token_ids": True}
 
     async def score(self, prompt: list[int], output: list[int], rid: str) -> list[float]:
-        body = {"model": self._model, "prompt": prompt + output, "max_tokens": 1, "prompt_logprobs": 0}
+        places = await self.likeliest(prompt, output, rid, count=0)
+        return [place[id_] for id_, place in zip(output, places, strict=True)]
+
+    async def likeliest(self, prompt: list[int], output: list[int], rid: str, count: int) -> list[dict[int, float]]:
+        """vLLM adds the output's own id at each place."""
+        body = {"model": self._model, "prompt": prompt + output, "max_tokens": 1, "prompt_logprobs": count}
         answer = await self.http.call("/v1/completions", body, None)
         try:
             entries = answer["choices"][0]["prompt_logprobs"][len(prompt) :]
-            return [float(entry[str(id_)]["logprob"]) for id_, entry in zip(output, entries, strict=True)]
+            return [
+                {int(id_): float(entry[id_]["logprob"]) for id_ in (str(own), *entry)}
+                for own, entry in zip(output, entries, strict=True)
+            ]
         except (LookupError, TypeError, ValueError) as error:
             raise Refused(f"the reply has no logprobs for the ids that were sent ({error!r})") from None
 

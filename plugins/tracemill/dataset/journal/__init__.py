@@ -3,6 +3,8 @@
 work/journal/<run>/<chunk>/<attempt>/<n>.seg     what an attempt wrote in a few seconds
 work/journal/<run>/<chunk>/<sha256>.parquet      segments, compacted
 
+An import writes Parquet files at once, with its session's id in place of a run's.
+
 `unfinished` keeps the replies that have no record yet.
 """
 

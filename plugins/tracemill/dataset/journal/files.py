@@ -61,13 +61,17 @@ def of_other_runs(storage: Storage, run_id: str) -> list[str]:
 
 
 def encode_segment(traces: Sequence[Trace]) -> bytes:
+    return as_segment(table_of(traces))
+
+
+def table_of(traces: Sequence[Trace]) -> pa.Table:
     columns = {name: [getattr(trace.generation, name) for trace in traces] for name in GENERATION_COLUMNS}
     for name in ("prompt_ids", "output_ids"):
         columns[name] = id_lists([getattr(trace, name) for trace in traces], np.int32)
     for name in JSON_COLUMNS:
         columns[name] = [msgspec.json.encode(getattr(trace, name)).decode() for trace in traces]
     columns["logprobs"] = [trace.logprobs for trace in traces]
-    return as_segment(pa.table(columns, JOURNAL))
+    return pa.table(columns, JOURNAL)
 
 
 def as_segment(table: pa.Table) -> bytes:

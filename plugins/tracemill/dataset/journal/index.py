@@ -23,6 +23,7 @@ _REPLIES = pa.schema(
         "source": pa.string(),
         "conversation": pa.uint64(),
         "output_tokens": pa.int32(),
+        "paid_tokens": pa.int32(),  # those that were not imported
         "id": pa.uint64(),
         "session": pa.dictionary(pa.int32(), pa.string()),
     }
@@ -54,7 +55,7 @@ class Index:
 
     def __init__(self, storage: Storage, files: Iterable[str]) -> None:
         self.retired = retired_sessions(storage)
-        self.discarded_tokens = Counter[str]()  # those of the retired sessions' records, by key
+        self.discarded_tokens = Counter[str]()  # paid for in the retired sessions' records, by key
         self.cut_by_context: dict[str, int] = {}  # the longest row that each session's server ended before its cap
         self.with_invalid_calls: set[str] = set()  # sessions
         self.files_with_invalid_calls: list[str] = []
@@ -101,8 +102,8 @@ class Index:
         if not self.retired:
             return table
         is_retired = _made_in(table, self.retired)
-        for row in table.select(["key", "output_tokens"]).filter(is_retired).to_pylist():
-            self.discarded_tokens[row["key"]] += row["output_tokens"]
+        for row in table.select(["key", "output_tokens", "imported_tokens"]).filter(is_retired).to_pylist():
+            self.discarded_tokens[row["key"]] += row["output_tokens"] - row["imported_tokens"]
         return table.filter(~is_retired)
 
     def _note_cut_replies(self, table: pa.Table) -> None:
@@ -140,6 +141,7 @@ def _replies_in(table: pa.Table) -> pa.Table:
         "source": table["source"],
         "conversation": hashes(table["conversation"]),
         "output_tokens": table["output_tokens"],
+        "paid_tokens": pc.subtract(table["output_tokens"], table["imported_tokens"]),
         "id": hashes(table["id"]),
         "session": table["session"].dictionary_encode(),
     }

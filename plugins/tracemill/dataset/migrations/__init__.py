@@ -5,6 +5,7 @@ The releases are 0.1 (commit 429c5de) and 0.2 (commit f6a8762). tests/data/forma
 Module     Release  What was stored                               What becomes of it
 columns    both     journal files without today's last columns    each such column gets its field's default
            0.1      shards without metadata, reference and score  those columns are null
+           both     shards without origin                         it is `generated`, and no new version keeps them
 state      0.1      no list of template arguments                 those of the latest version and the last run
            both     no pinned family defaults                     the defaults that the family had then
            both     no file of makers                             the sessions that passed preflight are its makers

@@ -23,8 +23,10 @@ def journal_columns(table: pa.Table, names: Sequence[str]) -> pa.Table:
 
 
 def with_shard_columns(rows: pa.RecordBatch) -> pa.RecordBatch:
-    """Rows of a published shard, with nulls in the columns that 0.1 did not have."""
+    """Rows of a published shard, with the columns that earlier releases did not have."""
     for name in ("metadata", "reference", "score"):
         if name not in rows.schema.names:
             rows = rows.append_column(name, pa.nulls(len(rows), DATA.field(name).type))
+    if "origin" not in rows.schema.names:
+        rows = rows.append_column("origin", pa.repeat("generated", len(rows)))
     return rows

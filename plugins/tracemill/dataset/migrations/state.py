@@ -45,7 +45,7 @@ def unpinned_defaults(
 
 def unrecorded_sessions(storage: Storage, model: ModelSpec) -> list[Session]:
     """For a data set without a file of makers: the sessions that have passed preflight for this model, oldest first."""
-    sessions = [session for session in all_sessions(storage) if session.failure is None]
+    sessions = [session for session in all_sessions(storage) if not session.failure and not session.imported]
     if not sessions:
         return []
     published = {

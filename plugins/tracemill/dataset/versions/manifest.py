@@ -139,6 +139,9 @@ class Manifest(msgspec.Struct, frozen=True):
             found.append(f"Its ids may not be what the model saw and produced. The replay proof found a {self.replay}.")
         if self.mixed:
             found.append(f"A later server behind its rows differs from the earlier ones: {'; '.join(self.mixed)}.")
+        for session in self.servers:
+            if session.imported and session.accepted_despite:
+                found.append(f"Another model may have written its imported replies: {session.accepted_despite}.")
         return found
 
     def training(self, folder: str, splits: Mapping[str, int], drafter: str = "eagle3") -> Training:

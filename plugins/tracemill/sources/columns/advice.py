@@ -1,13 +1,18 @@
-"""The `template` that a refusal offers: the present prompt with the missing columns in it, and never an answer."""
+"""What to do about a source's unused columns.
+
+A refusal offers a `template`: the present prompt with the missing columns in it, and never an answer.
+"""
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from tracemill.recipe import Source
 from tracemill.sources.cells import Cells, is_empty, is_wordy
 from tracemill.sources.columns.evidence import may_be_an_answer
+from tracemill.sources.replies import has_output_ids
 from tracemill.sources.rows import BadRow, BadRule, plain_name
 from tracemill.sources.shapes.companions import OPTION_LISTS, PASSAGES, QUESTIONS, lettered, option_columns
 from tracemill.sources.shapes.found import Found
@@ -37,6 +42,16 @@ class Missing:
     telling: set[str]  # the columns that are suspect in themselves; the others only set equal prompts apart
     systems: set[str]  # the columns that read like a system prompt
     answers: list[Any]  # the values of the row's known answers
+
+
+def advice_to_import(columns: Collection[str]) -> list[str]:
+    """A sentence, if a source with these columns has replies as ids."""
+    if not has_output_ids({name.partition(".")[0] for name in columns}):
+        return []
+    return [
+        "it has replies as token ids, and a run would pay for new ones. If this model has made them, take them in "
+        "with `tracemill import RECIPE FILE`."
+    ]
 
 
 def advice(source: Source, missing: Missing) -> str:

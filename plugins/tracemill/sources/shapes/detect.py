@@ -334,6 +334,10 @@ class Shapes:
             return True
         return any(name in names for name in (*_CONVERSATIONS, *PROMPT_COLUMNS, "chat", "turns", *_PREFERRED))
 
+    def has_a_prompt(self, values: dict[str, Any]) -> bool:
+        """Whether a row has a column in which a prompt may be. A batch's results have only their ids."""
+        return self.is_header([name for name, value in values.items() if name != "custom_id" and not is_empty(value)])
+
     def row_id(self, values: dict[str, Any]) -> str | None:
         ids = (values.get(name) if name.isidentifier() else at_path(values, name) for name in self._ids)
         found = next((id_ for id_ in ids if id_ not in (None, "")), None)

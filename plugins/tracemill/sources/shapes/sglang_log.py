@@ -22,11 +22,16 @@ _KEPT_OF_EACH_END = 1024  # characters of a long text, at level 2
 _MOST_IN_FLIGHT = 4096
 _ENDING_CHARS = 200
 _SEARCHED_CHARS = 1000
-_LOG_ALL = "Start the server with `--log-requests-level 3`"
+LOG_ALL = "Start the server with `--log-requests-level 3`"
 
 
 def is_log_line(values: dict[str, Any]) -> bool:
     return "obj" in values and values.get("event") in _EVENTS and isinstance(values["obj"], dict)
+
+
+def lacks_a_reply(values: dict[str, Any]) -> bool:
+    """Whether this is a log's line other than the one that has the reply to a user's request."""
+    return is_log_line(values) and (values["event"] != _FINISHED or str(values.get("rid")).startswith(_OWN_REQUESTS))
 
 
 class LogLines:
@@ -71,13 +76,13 @@ def _ending(request: dict[str, Any]) -> str:
 def read_log_line(cells: Cells) -> Found:
     request = cells.values["obj"]
     if any(map(_is_cut, texts_in([request.get(name) for name in ("messages", "tools", "prompt", "text")]))):
-        raise BadRow(f"the log has cut the middle out of its text. {_LOG_ALL}")
+        raise BadRow(f"the log has cut the middle out of its text. {LOG_ALL}")
     cells.open("obj")
     if "obj.messages" in cells.values:
         messages = read_messages(cells.take("obj.messages"), "obj.messages")
         return Found("sglang-log", messages, holder="obj", call=Call(is_request=True))
     if cells.values["event"] == _FINISHED and "text" not in request:
-        raise Unreadable(f"this log was written without the prompts. {_LOG_ALL}")
+        raise Unreadable(f"this log was written without the prompts. {LOG_ALL}")
     path = cells.first("obj.text", "obj.prompt")
     text = cells.take(path) if path else None
     if not isinstance(text, str):

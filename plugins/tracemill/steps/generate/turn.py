@@ -6,12 +6,14 @@ import secrets
 import time
 
 import numpy as np
+from msgspec.structs import replace
 
 from tracemill.client.reply import Replier
 from tracemill.client.reply.growing import PieceStore
 from tracemill.client.reply.request import CutReply, Reply, ReplyRequest
 from tracemill.dataset import journal
 from tracemill.dataset.conversation import Request, next_messages
+from tracemill.dataset.imports import is_import
 from tracemill.dataset.records import Generation, Prompt, Trace
 from tracemill.quality.checker import read_reply
 from tracemill.steps.run import Run
@@ -35,8 +37,11 @@ class Turns:
         parent = await self._trace(request.parent) if request.parent else None
         asked = await self._reply_request(prompt, request, parent)
         reply = await self._replier.reply(asked, self._store)
+        record = self._record(prompt, request, parent, reply)
+        if request.continues and request.continues.imported_tokens:
+            record = _with_origin_of(await self._trace(request.continues), record, reply)
         trace = Trace(
-            self._record(prompt, request, parent, reply),
+            record,
             prompt_ids=reply.prompt_ids,
             output_ids=reply.output_ids,
             messages=asked.messages,
@@ -103,6 +108,16 @@ class Turns:
             calls=tuple(call.name for call in reply.parsed.calls) if reply.parsed else (),
             lost_tokens=reply.lost_tokens,
         )
+
+
+def _with_origin_of(cut: Trace, record: Generation, reply: Reply) -> Generation:
+    """A reply that goes on from imported ids keeps their origin and their session, unless it had to begin again."""
+    earlier = cut.generation
+    count = earlier.imported_tokens
+    if not np.array_equal(reply.output_ids[:count], cut.output_ids[:count]):
+        return record
+    sessions = (*filter(is_import, (earlier.session, *earlier.earlier_sessions)), *record.earlier_sessions)
+    return replace(record, origin=earlier.origin, imported_tokens=count, earlier_sessions=sessions)
 
 
 def _begins_with(reply: Reply, parent: Trace) -> bool:

@@ -17,7 +17,7 @@ from tracemill.model.spec import mode_name
 from tracemill.storage.scatter import groups
 from tracemill.storage.tables import hashes, values
 
-_REVISION = 1  # raise it when the same records would give other rows, so that no shard is kept
+_REVISION = 2  # raise it when the same records would give other rows or columns, so that no shard is kept
 _BYTES_PER_TOKEN = 13  # in memory: an id, its mask, and its text in two columns
 _OVERHEAD_TOKENS = 20  # a row's other columns take as much as these would
 _SMALL = 0.25  # of the limit on a shard's size

@@ -36,10 +36,13 @@ def likely_range(total: int, sources: Iterable[tuple[NDArray[np.float64], int]])
 
 
 def project(run: RunFolder, validation: Validation, manifest: Manifest) -> Projection:
-    rows = read_table(run.storage, validation.verdicts, ["source", "conversation_id", "output_tokens"])
+    rows = read_table(
+        run.storage, validation.verdicts, ["source", "conversation_id", "output_tokens", "imported_tokens"]
+    )
     by_prompt = rows.group_by(["source", "conversation_id"]).aggregate([("output_tokens", "sum")])
     sources = {}
     sampled = []
+    imported = 0.0
     for name, counts in run.plan().sources.items():
         seen = validation.sources[name]
         prompts = counts.selected + counts.filtered_by.get("trial", 0)
@@ -52,6 +55,7 @@ def project(run: RunFolder, validation: Validation, manifest: Manifest) -> Proje
         is_fixed = target and seen.output_tokens * scale >= target.tokens  # then only its prompts are in doubt
         sampled.append((own["output_tokens_sum"].to_numpy().astype(np.float64), len(own) if is_fixed else prompts))
         tokens = round(seen.generated_tokens * scale)
+        imported += scale * rows.filter(pc.equal(rows["source"], name))["imported_tokens"].to_numpy().sum()
         sources[name] = SourceProjection(prompts, tokens, truncated, likely_range(tokens, sampled[-1:]))
     tokens = sum(source.tokens for source in sources.values())
     least, most = likely_range(tokens, sampled)
@@ -64,7 +68,8 @@ def project(run: RunFolder, validation: Validation, manifest: Manifest) -> Proje
     size = round((2 * shards + exports) * tokens / max(1, validation.total.generated_tokens))
 
     chunks = all_progress(run)
-    hours = likely_hours(chunks, least, most)
+    to_generate = 1 - imported / max(1, tokens)
+    hours = likely_hours(chunks, max(1, round(least * to_generate)), max(1, round(most * to_generate)))
     usage = usage_of(chunks)
     gpus = sum({span.server: span.gpus or 1 for span in usage.spans}.values())
     return Projection(

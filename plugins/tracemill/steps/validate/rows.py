@@ -1,13 +1,13 @@
 """From a prompt's finished samples to its rows."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
 from tracemill.dataset.conversation import Finished, Rules
 from tracemill.dataset.keys import row_id
-from tracemill.dataset.records import Generation, Prompt, Verdict
+from tracemill.dataset.records import Generation, Origin, Prompt, Verdict
 from tracemill.recipe.judging import KeepReplies
 
 _DATA, _LOW_SCORE, _QUARANTINE = range(3)  # the folders of a version
@@ -76,6 +76,8 @@ class Rows:
                 low_score=folder == _LOW_SCORE,
                 question=question,
                 arguments=prompt.script.arguments,
+                origin=record.origin,
+                imported_tokens=min(record.imported_tokens, record.output_tokens),
             )
             if rows and record.extends_parent and not reasons:
                 row = _joined(rows.pop(), row)
@@ -98,4 +100,6 @@ def _joined(earlier: Verdict, row: Verdict) -> Verdict:
         output_tokens=row.output_tokens + earlier.output_tokens,
         reasoning_tokens=row.reasoning_tokens + earlier.reasoning_tokens,
         faults=tuple(dict.fromkeys((*earlier.faults, *row.faults))),
+        origin=max(earlier.origin, row.origin, key=get_args(Origin).index),
+        imported_tokens=row.imported_tokens + earlier.imported_tokens,
     )

@@ -64,7 +64,8 @@ def count_rows(verdicts: pa.Table, conversations: dict[str, ConversationCounts])
     """`conversations` is by source."""
     columns = ["source", "finish_reason", "prompt_tokens", "output_tokens", "reasoning_tokens", "faults", "low_score"]
     kept = pc.and_not(pc.equal(pc.list_value_length(verdicts["reasons"]), 0), verdicts["low_score"])
-    frame = verdicts.select(columns).append_column("kept", kept).to_pandas()
+    table = verdicts.select(columns).append_column("kept", kept)
+    frame = table.append_column("origin", verdicts["origin"].dictionary_encode()).to_pandas()
     everything = ConversationCounts(
         endings=sum((counted.endings for counted in conversations.values()), Counter()),
         pending=sum(counted.pending for counted in conversations.values()),
@@ -111,4 +112,6 @@ def _count(rows: "pd.DataFrame", counted: ConversationCounts) -> OutputCounts:
         scores=sum(counted.scores.values(), Scores()),
         shared_turns=counted.shared_turns,
         shared_prompts=counted.shared_prompts,
+        imported=int((kept["origin"] == "imported").sum()),
+        retokenized=int((kept["origin"] == "retokenized").sum()),
     )
