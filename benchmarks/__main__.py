@@ -7,7 +7,20 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks import between, hosts, nights, publishing, real, scale, scheduler, slots, targets, tuning, waste
+from benchmarks import (
+    between,
+    hosts,
+    importing,
+    nights,
+    publishing,
+    real,
+    scale,
+    scheduler,
+    slots,
+    targets,
+    tuning,
+    waste,
+)
 from benchmarks.harness import Figure
 from benchmarks.load import build_model
 
@@ -34,6 +47,7 @@ BY_NAME_ONLY: dict[str, Benchmark] = {
     "top-up-s3": nights.large_top_up_on_s3,
     "many-prompts": scale.many_prompts,
     "publishing": publishing.publishing,
+    "importing": importing.importing,
     "real-sglang": real.real_sglang,
     "tuning": tuning.tuning,
 }

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -39,6 +40,11 @@ def said(text, **more):
         ({"content": None, "error": "timeout"}, {"no_reply"}),
         (SOUND | {"id": "1"}, {"duplicate_id"}),
         ('{"id": 2, "cont', {"unreadable"}),
+        ({"prompt_ids": [1], "output_ids": [2]}, set()),
+        ({"prompt_ids": [1], "output_ids": []}, {"no_reply"}),
+        ({"input_ids": [1, 2], "loss_mask": [0, 1], "metadata": {"finish_reason": "length"}}, {"truncated"}),
+        ({"input_ids": [1, 2], "loss_mask": [0]}, {"unreadable"}),
+        ({"input_ids": [1, 2], "loss_mask": [0, 1], "content": "A"}, {"reasoning_lost"}),
     ],
 )
 def test_each_finding(tmp_path, row, found):
@@ -68,3 +74,8 @@ def test_any_rows_are_counted(tmp_path_factory, rows):
     assert (after.rows, after.sound) == (len(rows) + 3, before.sound + 1)
     assert after.counts - before.counts == {"truncated": 1}
     assert after.first == {"truncated": len(rows) + 2} | before.first
+
+
+def test_sglangs_log_has_a_row_for_each_reply_and_the_command_points_to_import():
+    output = cli("audit", Path(__file__).parents[1] / "data/cases/sglang-1.0.1-requests.log", status=1)
+    assert "1 of 10 rows are sound" in output and "9 truncated" in output and "`tracemill import" in output

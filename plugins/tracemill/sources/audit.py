@@ -89,18 +89,19 @@ def audit(path: Path, opener: str = "<think>", closer: str = "</think>") -> Audi
 
 def _findings(row: Row, opener: str, closer: str) -> tuple[set[str], bool]:
     """With whether the reply is stored as ids. Those lose nothing, and only the model's tokenizer could read them."""
-    try:
-        exchanges = exchanges_in(row.values)
-    except BadRow:
-        return {"unreadable"}, False
     if row.problem:
         return {"unreadable"}, False
     cut = finish_reason_in(reply_fields(row.values)) in ("length", "abort")
-    if exchanges is None:
-        return _faults(text_in(row.values), cut, opener, closer), False
-    if not exchanges:
-        return {"no_reply"}, False
-    return {"truncated"} if cut else set(), True
+    text = text_in(row.values)
+    try:
+        has_ids = bool(exchanges_in(row.values))
+    except BadRow:
+        if text.is_empty:
+            return {"unreadable"}, False
+        has_ids = False
+    if has_ids and text.is_empty:
+        return {"truncated"} if cut else set(), True
+    return _faults(text, cut, opener, closer), has_ids
 
 
 def _faults(reply: ReplyText, cut: bool, opener: str, closer: str) -> set[str]:

@@ -13,7 +13,7 @@ from tracemill.sources.shapes.sglang_log import LOG_ALL, is_log_line
 REASONING = ("reasoning_content", "reasoning", "thinking")
 _CONTENT = ("content", "value", "response", "completion", "output", "answer")
 _PROMPT_IDS = ("prompt_ids", "prompt_token_ids", "input_ids")
-_OUTPUT_IDS = ("output_ids", "output_token_ids", "completion_ids", "completion_token_ids", "response_ids")
+_OUTPUT_IDS = tuple(f"{what}_{ids}" for what in ("output", "completion", "response") for ids in ("ids", "token_ids"))
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks", "labels")
 _UNLABELLED = -100
 # The objects in which a row may keep its reply and that reply's counts, each within the ones before.
@@ -31,6 +31,10 @@ class ReplyText(NamedTuple):
     reasoning: str  # from a field of its own
     has_reasoning_field: bool
     has_calls: bool
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content.strip() or self.reasoning or self.has_calls)
 
 
 def has_output_ids(columns: Collection[str]) -> bool:
@@ -74,7 +78,7 @@ def exchanges_in(row: dict[str, Any]) -> list[Exchange] | None:
         return [Exchange(prompt, output[len(prompt) :] if is_echoed else output)]
     if is_log_line(row) and isinstance(request.get("text"), str):
         return [Exchange(request["text"], output)]
-    if _has_text(row):
+    if not text_in(row).is_empty:
         return None
     raise BadRow(f"it has `{name}`, and no `prompt_ids`")
 
@@ -88,11 +92,6 @@ def text_in(row: dict[str, Any]) -> ReplyText:
         has_reasoning_field=any(name in reply for name in REASONING),
         has_calls=bool(reply.get("tool_calls")),
     )
-
-
-def _has_text(row: dict[str, Any]) -> bool:
-    text = text_in(row)
-    return bool(text.content.strip() or text.reasoning)
 
 
 def _layers(row: dict[str, Any]) -> Iterator[dict[str, Any]]:

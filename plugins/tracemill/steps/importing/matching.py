@@ -26,11 +26,13 @@ from tracemill.quality.judged_records import JudgedRecords
 from tracemill.sources.replies import ReplyText
 from tracemill.sources.rows import BadRow
 from tracemill.sources.shapes.detect import Shapes
+from tracemill.sources.shapes.found import Found
 from tracemill.steps.importing.pile import OldReply, Pile
 from tracemill.steps.importing.rebuilding import Rebuilder
 from tracemill.steps.importing.rows import mark_of_id, mark_of_ids, mark_of_messages
 from tracemill.steps.importing.sampling import Statement
 from tracemill.steps.run import Run
+from tracemill.steps.stage.modes import RowModes
 from tracemill.storage.tables import read_table, values
 
 log = logging.getLogger(__name__)
@@ -61,6 +63,7 @@ class Matcher:
         self._stored_ids = set(self._stored.index.replies["id"].to_numpy().tolist())
         self._traces_in = lru_cache(2)(partial(journal.read_traces, run.storage))
         self._rebuilder = cache(lambda mode: Rebuilder(run.chat.of(mode)))
+        self._modes = {source.label: RowModes(run.chat, run.recipe, source) for source in run.recipe.sources}
         self._rules = run.rules(Mendable())
         for rules in self._rules.values():
             rules.keep = None  # the run grades the replies, and draws again for a low score
@@ -150,6 +153,10 @@ class Matcher:
         model = settings.model.of(prompt.mode)
         sampling = self._rules[prompt.source].sampling
         self._statement.require(reply.sampling, model.sampling)
+        if reply.call.arguments:
+            asked = self._modes[prompt.source].arguments_of(Found("", [], call=reply.call), prompt.script)
+            if asked != prompt.script.arguments:
+                raise BadRow("its request has asked the chat template for another mode than the recipe's prompt has")
         output = reply.output
         if isinstance(output, ReplyText):
             output = self._rebuilder(prompt.mode).ids(output, turn.ids, reply.is_cut)

@@ -12,6 +12,7 @@ from tracemill.dataset.records import Trace
 from tracemill.errors import TracemillError
 from tracemill.model.messages import Ids
 from tracemill.sources.replies import ReplyText
+from tracemill.sources.shapes.found import Call
 
 _TABLES = """
     PRAGMA journal_mode = OFF;
@@ -31,7 +32,8 @@ class OldReply(NamedTuple):
     is_retokenized: bool = True
     is_cut: bool = False  # by its row's word, which counts only for text
     counted: int | None = None  # its tokens, as the server has counted them
-    sampling: dict[str, Any] = {}  # noqa: RUF012  as far as its row tells
+    sampling: dict[str, Any] = {}  # as far as its row tells
+    call: Call = Call()  # what the row of a text has asked of the chat template
 
 
 class Left(NamedTuple):

@@ -117,14 +117,14 @@ class RowReader:
 
     def _texts(self, values: dict[str, Any], fields: dict[str, Any]) -> Iterator[tuple[str, OldReply, str]]:
         text = text_in(values)
-        if not (text.content.strip() or text.reasoning or text.has_calls):
+        if text.is_empty:
             raise BadRow(_NO_REPLY)
         if not self._retokenize:
             raise BadRow(f"it {_NEEDS_THE_FLAG}")
         ending = finish_reason_in(fields)
         if ending not in _SOUND_ENDINGS:
             raise BadRow(f"it has ended with {str(ending)[:40]!r}")
-        (text.content + text.reasoning).encode()
+        (text.content + text.reasoning).encode()  # raises on half of a character
         sampling = sampling_in(values)
         counted = fields.get("completion_tokens")
         last = OldReply(
@@ -145,7 +145,7 @@ class RowReader:
                 earlier = ReplyText(message.content, message.reasoning_content or "", False, bool(message.tool_calls))
                 mark = mark_of_messages(self._chat, asked[:at], found.tools)
                 yield mark, OldReply(earlier, sampling=sampling), _OTHER_MESSAGES
-        yield mark_of_messages(self._chat, asked, found.tools), last, _OTHER_MESSAGES
+        yield mark_of_messages(self._chat, asked, found.tools), last._replace(call=found.call), _OTHER_MESSAGES
 
 
 def _require_whole(exchange: Exchange, fields: dict[str, Any]) -> None:
