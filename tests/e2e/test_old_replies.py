@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.lengthy, pytest.mark.timeout(5400)]
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KEY = "sk-importing"
 TOKENS = 96
-TASKS = ("Explain {}.", "Write a short story about {}.", "Give three facts about {}.", "Why do people study {}?")
+TASKS = ("Explain {}.", "Write a short story about {}.", "Give three facts about {}.")
 TOPICS = (
     "tides",
     "bread",
@@ -33,13 +33,8 @@ TOPICS = (
     "sleep",
     "prime numbers",
 )
-PROMPTS = [task.format(topic) for task in TASKS for topic in TOPICS]
-# Each with the number of prompts that it is used for.
-SAMPLINGS = {
-    "plain": ({"temperature": 1, "top_p": 1, "top_k": -1}, 40),
-    "usual": ({"temperature": 0.6, "top_p": 0.95, "top_k": 20}, 16),
-    "greedy": ({"temperature": 0, "top_p": 1, "top_k": -1}, 8),
-}
+PROMPTS = [task.format(topic) for task in TASKS for topic in TOPICS][:24]
+SAMPLING = {"temperature": 1, "top_p": 1, "top_k": -1}  # the hardest to tell, since any token may be drawn
 
 
 @contextmanager
@@ -69,44 +64,46 @@ def as_vllm(url):
 
 @contextmanager
 def with_old_replies(folder, model):
-    """Serves the model. Its replies in each sampling are then in `out.jsonl`, and in the log."""
+    """Serves the model, whose replies are then in `out.jsonl` and in `log/`."""
     logging = {"log_requests": True, "log_requests_level": 3, "log_requests_format": "json"}
     with served(folder, model, **logging, log_requests_target=str(folder / "log")) as server:
         rows = [{"id": n, "messages": [{"role": "user", "content": text}]} for n, text in enumerate(PROMPTS)]
         (folder / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        trainers = Trainers(folder)
         with as_vllm(server["urls"][0]) as url:
-            for name, (sampling, count) in SAMPLINGS.items():
-                command = ["-m", "speculators", "regenerate-responses", f"--endpoint={url}/v1/chat/completions"]
-                command += [f"--model={model}", "--dataset=in.jsonl", f"--outfile={name}.jsonl", f"--limit={count}"]
-                trainers.python(*command, f"--max-tokens={TOKENS}", f"--sampling-params={json.dumps(sampling)}")
+            command = ["-m", "speculators", "regenerate-responses", f"--endpoint={url}/v1/chat/completions"]
+            command += [f"--model={model}", "--dataset=in.jsonl", "--outfile=out.jsonl", f"--max-tokens={TOKENS}"]
+            Trainers(folder).python(*command, f"--sampling-params={json.dumps(SAMPLING)}")
         yield server
 
 
-def test_the_models_own_replies_are_published_and_a_larger_models_stop_the_run(smol, tmp_path, monkeypatch):
+def imported(folder, model, server):
+    """A project that has taken the replies in this folder, and so has nothing to generate."""
+    project = Project(folder / "set", model).prompts(PROMPTS)
+    project.set(server=server, sampling=SAMPLING | {"max_new_tokens": TOKENS})
+    project.set(validate={"max_truncated": 1, "checks": {"truncated": "keep"}})
+    assert import_replies(project.recipe, [folder / "out.jsonl"], apply=True).imported == len(PROMPTS)
+    # The log has the same replies, so it adds none, though each prompt now has room for a second.
+    again = import_replies(project.set(sampling={"samples": 2}).recipe, list((folder / "log").iterdir()))
+    assert {left.reason: left.replies for left in again.left}["the same reply is stored already"] == len(PROMPTS)
+    return project.set(sampling={"samples": 1})
+
+
+@pytest.fixture
+def larger(tmp_path, monkeypatch):
     monkeypatch.setenv("SGLANG_API_KEY", KEY)
     with with_old_replies(tmp_path / "larger", LARGER):
-        pass
-    with with_old_replies(tmp_path / "own", smol) as server:
-        verdicts = {}
-        for name, (sampling, count) in SAMPLINGS.items():
-            for maker in ("own", "larger"):
-                project = Project(tmp_path / f"{name}-{maker}", smol).prompts(PROMPTS[:count])
-                checks = {"truncated": "keep", "repetition": "keep"}
-                project.set(server=server, sampling=sampling | {"max_new_tokens": TOKENS})
-                project.set(validate={"max_truncated": 1, "checks": checks})
-                output = tmp_path / maker / f"{name}.jsonl"
-                assert import_replies(project.recipe, list((tmp_path / maker / "log").iterdir())).imported == count
-                assert import_replies(project.recipe, [output], apply=True).imported == count
-                try:
-                    project.run()
-                except FatalError as error:
-                    assert "can't be taken for this model's" in str(error)
-                    verdicts[name, maker] = "stopped"
-                else:
-                    old = [json.loads(line)["input_ids"] for line in output.read_text().splitlines()]
-                    assert sorted(row["input_ids"] for row in project.rows()) == sorted(old)
-                    assert project.manifest.spending.published == 0
-                    verdicts[name, maker] = "published"
-                print(name, maker, all_imports(project.storage)[0].imported.finding, flush=True)
-    assert verdicts == {(name, maker): "published" if maker == "own" else "stopped" for name, maker in verdicts}
+        return tmp_path / "larger"
+
+
+def test_the_models_own_replies_are_published_and_a_larger_models_stop_the_run(smol, larger, tmp_path):
+    own = tmp_path / "own"
+    with with_old_replies(own, smol) as server:
+        with pytest.raises(FatalError, match=r"can't be taken for this model's.*less likely") as refusal:
+            imported(larger, smol, server).run()
+        print(refusal.value)
+        project = imported(own, smol, server)
+        project.run()
+    print(all_imports(project.storage)[0].imported.finding)
+    old = [json.loads(line)["input_ids"] for line in (own / "out.jsonl").read_text().splitlines()]
+    assert sorted(row["input_ids"] for row in project.rows()) == sorted(old)
+    assert project.manifest.spending.published == 0

@@ -340,7 +340,7 @@ def test_speculators_own_output_is_imported(tmp_path):
     file = DATA / "captures/speculators-0.9.0.jsonl"
     rows = [json.loads(line) for line in file.read_text().splitlines()]
     asked = [row["text"].partition("user\n")[2].partition(END)[0] for row in rows]
-    project = Project(tmp_path, SMOL).prompts(asked).set(sampling={"temperature": 0})
+    project = Project(tmp_path, SMOL).prompts(asked)
     assert import_replies(project.recipe, [file], apply=True).imported == len(rows)
     (stored_file,) = journal.compact(project.storage)
     traces = journal.read_traces(project.storage, stored_file).values()
