@@ -49,7 +49,7 @@ def import_(
         say(f"\n{others:,} left for other reasons.", "yellow")
     if account.left and account.unread_sources:
         names = ", ".join(account.unread_sources)
-        say(f"\nOnly a part of {names} was read. To match the other rows too, import without the source's limit.")
+        say(f"\nOnly a part of {names} was read. To match the other rows too, import without `limit` or `tokens`.")
     if account.session:
         say(f"\nThe next run has a server score a sample of them. `tracemill discard {account.session}` undoes this.")
     elif account.taken:
