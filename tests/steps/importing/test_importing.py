@@ -383,3 +383,11 @@ def test_the_comparison_tells_another_model_or_temperature_from_rounding(tempera
         return surprises(drawn.argmax(axis=1), places, temperature)
 
     assert compare([reply(drawn_at, noise) - reply(temperature, 0) for _ in range(16)]).agrees == agrees
+
+
+def test_imported_replies_count_towards_a_target_in_tokens(project, server, ids):
+    rows = [ids(question) for question in questions(4, start=1)]
+    project.set(sources=[{"path": "set.jsonl", "tokens": 3 * len(rows[0]["output_ids"])}])
+    take(project, rows, apply=True)
+    project.run()
+    assert list(origins(project).values()) == ["imported"] * 3 and not server.requests
