@@ -271,7 +271,11 @@ class Scripted:
             scores = [
                 [p + b.noise, *rest] for p, *rest in logprobs(ids, body["logprob_start_len"] + 1, scale, b.weights)
             ]
-            return web.json_response({"meta_info": {"input_token_logprobs": [[None, 0, None], *scores]}})
+            meta = {"input_token_logprobs": [[None, 0, None], *scores]}
+            if body.get("top_logprobs_num"):  # a misscored reply's ids are never the likeliest
+                places = ([[-0.1, id_ + bool(drifts), None], [-4.0, id_ + 2, None]] for _, id_, _ in scores)
+                meta["input_top_logprobs"] = [None, *places]
+            return web.json_response({"meta_info": meta})
         if "prompt_logprobs" in body:
             scores = [{str(id_): {"logprob": p + b.noise, "rank": 1}} for p, id_, _ in logprobs(ids, 1, 1, b.weights)]
             return web.json_response({"choices": [{"prompt_logprobs": [None, *scores]}]})

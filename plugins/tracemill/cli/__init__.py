@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tracemill
-from tracemill.cli import browse, data, drafters, runs, server, setup, tune, versions
+from tracemill.cli import browse, data, drafters, importing, runs, server, setup, tune, versions
 from tracemill.cli.terminal import complain, show_log
 from tracemill.errors import Stopped, TracemillError
 from tracemill.storage.shutdown import give_up_on_storage_after
@@ -26,6 +26,7 @@ for command in (
     *(data.pull, drafters.evaluate, drafters.convert, data.prune, data.forget, data.audit),
 ):
     app.command()(command)
+app.command("import")(importing.import_)
 app.add_typer(server.app, name="server")
 
 

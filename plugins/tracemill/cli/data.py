@@ -84,7 +84,7 @@ def prune(
 
 
 def audit(
-    file: Annotated[Path, typer.Argument(help="JSONL of chat replies or conversations.")],
+    file: Annotated[Path, typer.Argument(help="Chat replies, conversations or rows of token ids.")],
     opener: Annotated[str, typer.Option("--open", help="The marker that opens a thought.")] = "<think>",
     closer: Annotated[str, typer.Option("--close", help="The marker that closes it.")] = "</think>",
 ) -> None:
@@ -97,5 +97,6 @@ def audit(
         meaning, cause = FINDINGS[name]
         say(f"\n{count:,} {name} ({count / result.rows:.1%}, first in row {result.first[name]}): {meaning}.", "red")
         say(f"  Likely cause: {cause}.")
+    say(f"\n{result.advice}")
     if result.counts:
         raise typer.Exit(1)

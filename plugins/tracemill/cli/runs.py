@@ -106,9 +106,12 @@ def discard(session: SessionId, recipe: SessionsRecipe = None) -> None:
 
 def accept(session: SessionId, recipe: SessionsRecipe = None) -> None:
     """Let a server that was refused as another model add to the data set all the same."""
-    from tracemill.dataset import makers
+    from tracemill.dataset import imports, makers
 
     difference = makers.accept(_data_set_of(session, recipe), session)
+    if imports.is_import(session):
+        say(f"The replies of {session} may now be published, though {difference}. The card will say so.")
+        return
     say(f"Servers like that of session {session} may now add replies, though {difference}.")
     say("The manifest and the card will say so. Replies that were begun on the other servers start again on these.")
 

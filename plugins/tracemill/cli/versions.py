@@ -233,6 +233,8 @@ def print_summary(manifest: Manifest, trial: bool) -> None:
         _print_tokens_and_scores(manifest)
     kept = f"{statistics.output_tokens:,} generated tokens {'pass' if trial else 'published'}"
     say(f"\n{kept}, {statistics.reasoning_tokens:,} of them reasoning.")
+    if statistics.imported or statistics.retokenized:
+        say(f"Rows from other tools: {statistics.imported:,} imported, {statistics.retokenized:,} retokenized")
     if manifest.partial:
         say(f"This version is partial: {manifest.counts.pending:,} prompts are still to generate.", "yellow")
     if manifest.length_bias:

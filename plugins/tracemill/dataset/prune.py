@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from tracemill import home
+from tracemill.dataset.imports import all_imports
 from tracemill.dataset.runs.folder import RUNS, RunFolder
 from tracemill.dataset.runs.results import Outcome, Plan, Staged, Validation
 from tracemill.dataset.state import DATASET, DatasetState
@@ -256,6 +257,7 @@ def _unused_generations(
     unused = [key for key in tree.entries if key.startswith("work/damaged/")]
     if all_complete:  # then what is left of unfinished replies is for prompts or settings that the recipe has dropped
         unused += [key for key in tree.entries if key.startswith("work/unfinished/") and tree.quiet([key])]
+    runs = runs | {session.run for session in all_imports(storage)}  # these may be waiting for their first run
     for folder, keys in tree.groups("work/journal/", 2).items():
         if folder.split("/")[0] not in runs and used.isdisjoint(keys):
             unused += keys

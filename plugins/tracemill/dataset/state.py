@@ -110,6 +110,11 @@ class DatasetState:
 
         self._update(begun)
 
+    def pin(self, dry: Notes) -> None:
+        """Keep what a dry run's keys were made with, since an import stores replies under those keys."""
+        pinned = {"date": dry.date, "template_kwargs": dry.template_kwargs, "defaults": dry.defaults}
+        self._update(lambda notes: msgspec.structs.replace(notes, **pinned))
+
     def template_kwargs(self) -> list[dict[str, Any]]:
         """All the template arguments that stored replies may have been made with."""
         notes = self.notes()

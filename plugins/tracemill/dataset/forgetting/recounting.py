@@ -19,7 +19,10 @@ from tracemill.dataset.versions.reader import Version
 from tracemill.storage.tables import values, without
 
 _LENGTHS = ["conversation_id", "source", "prompt_tokens", "output_tokens"]
-_COUNTED = [*_LENGTHS, "id", "sample", "turn", "finish_reason", "reasoning_tokens", "reasons", "reference", "score"]
+_COUNTED = [
+    *_LENGTHS,
+    *("id", "sample", "turn", "finish_reason", "reasoning_tokens", "reasons", "reference", "score", "origin"),
+]
 
 Row = dict[str, Any]
 
@@ -114,6 +117,8 @@ def _less(counts: OutputCounts, gone: list[Row], staying: pa.Table) -> OutputCou
         faults=dict(Counter(counts.faults) - Counter(fault for row in gone for fault in row["faults"])),
         generated_tokens=counts.generated_tokens - sum(row["output_tokens"] for row in gone),
         output_tokens=counts.output_tokens - sum(row["output_tokens"] for row in published),
+        imported=counts.imported - sum(row.get("origin") == "imported" for row in published),
+        retokenized=counts.retokenized - sum(row.get("origin") == "retokenized" for row in published),
         reasoning_tokens=counts.reasoning_tokens - sum(row["reasoning_tokens"] for row in published),
         median_output_tokens=float(np.median(generated)) if len(generated) else 0,
         longest_row=int((staying["prompt_tokens"].to_numpy() + generated).max(initial=0)),

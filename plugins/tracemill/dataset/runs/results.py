@@ -184,6 +184,9 @@ class OutputCounts(msgspec.Struct):
     scores: Scores = Scores()  # of each sample's first sound reply, so before any resample or filter for its score
     shared_turns: int = 0  # that have their row in another conversation which begins alike
     shared_prompts: int = 0  # all of whose turns are shared so
+    # The published rows of these origins. The others were generated.
+    imported: int = 0
+    retokenized: int = 0
 
     @property
     def rows(self) -> int:

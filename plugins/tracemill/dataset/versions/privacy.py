@@ -46,7 +46,7 @@ class Privacy:
         return _PATH.sub(lambda found: self.path(found[0]), text)
 
     def session(self, session: Session) -> Session:
-        url = _LAUNCHED if session.launch_args or self._launched else session.url
+        url = _LAUNCHED if session.launch_args or (self._launched and not session.imported) else session.url
         checks = [replace(check, detail=check.detail.replace(session.url, url)) for check in session.preflight]
         content = msgspec.to_builtins(replace(session, url=url, preflight=checks))
         return msgspec.convert(self._within(content), Session)

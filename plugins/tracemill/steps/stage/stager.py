@@ -23,6 +23,7 @@ from tracemill.model.spec import mode_name
 from tracemill.recipe import Source
 from tracemill.sources.cells import at_path, texts_in
 from tracemill.sources.columns.account import Columns
+from tracemill.sources.columns.advice import advice_to_import
 from tracemill.sources.columns.carried import carried
 from tracemill.sources.places.locate import Located
 from tracemill.sources.rows import MAX_ROW_CHARS, TOO_LARGE, BadRow, NotAPrompt, Row, SourceRow, column_name
@@ -246,7 +247,8 @@ class Stager:
         if not read:
             raise FatalError(f"Source {label} is empty. Check its path.")
         if rejected > self._prompts.rows + self._filtered["exclude"] + self._filtered["forgotten"]:
-            raise FatalError(f"Source {label}: {rejected:,} of {read:,} rows are bad.\n{self._problems}")
+            advice = "".join(f"\nBesides, {each}" for each in advice_to_import(self._columns.uses))
+            raise FatalError(f"Source {label}: {rejected:,} of {read:,} rows are bad.\n{self._problems}{advice}")
         if self._unseen:
             raise FatalError(
                 f"Source {label}: `where`, `id_column`, `keep_columns` or `reference_column` names the column "
@@ -261,7 +263,7 @@ class Stager:
 
     def _warnings(self) -> list[str]:
         source = self._source
-        found = []
+        found = advice_to_import(self._columns.uses)
         if self._rejected.rows:
             found.append(f"rejected rows, all of which the version will list:\n{self._problems}")
         for why, count in self._cut_short.most_common(3):

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.dataset import journal
+from tracemill.dataset import imports, journal
 from tracemill.dataset.losses import describe_loss, refusal_of
 from tracemill.dataset.migrations.replies import additions_to_digest
 from tracemill.dataset.runs.closing import closed
@@ -112,6 +112,7 @@ def _failures(run: Run, plan: Plan, choice: Choice, counts: RowCounts, latest: M
         previous=latest,
         scores={name: counted.scores for name, counted in choice.conversations.items()},
     )
+    failures += imports.refusals(run.storage, choice.sessions)
     if latest and not counts.total.pending and not run.settings.trial:
         failures += _lost_rows(run, latest.version, counts.by_source)
     return failures

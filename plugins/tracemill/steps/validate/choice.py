@@ -96,7 +96,7 @@ class _Chooser:
         replay = self._proofs.summary(sessions)
         is_of_these_sessions = pc.is_in(index.replies["session"], pa.array(session_ids, pa.string()))
         spending = self._ledger.close(
-            made=index.replies.select(["id", "output_tokens"]).filter(is_of_these_sessions),
+            made=index.replies.select(["id", "paid_tokens"]).filter(is_of_these_sessions),
             discarded=sum(index.discarded_tokens[key] for key in self._discarded_keys),
             unfinished=sum(self._unfinished_tokens[key] for key in self._waiting_keys),
             preflight=sum(session.preflight_tokens for session in sessions),

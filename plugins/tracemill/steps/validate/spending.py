@@ -61,7 +61,7 @@ class Ledger:
         self._note(stored, uses, otherwise=_UNUSED)
 
     def close(self, made: pa.Table, *, discarded: int, unfinished: int, preflight: int, replay: int) -> Spending:
-        """`made` has the id and output_tokens of all that the same sessions made, whether it was noted here or not.
+        """`made` has the id and paid_tokens of all that the same sessions made, whether it was noted here or not.
 
         The other arguments count the tokens that are in no such record.
         """
@@ -79,7 +79,7 @@ class Ledger:
         return Spending(
             published=tokens[_PUBLISHED],
             quarantined={use.reason: count for use, count in tokens.most_common() if use.reason and count},
-            unused=tokens[_UNUSED] + int(made["output_tokens"].to_numpy()[not_noted].sum()),
+            unused=tokens[_UNUSED] + int(made["paid_tokens"].to_numpy()[not_noted].sum()),
             discarded=discarded,
             unfinished=tokens[_UNFINISHED] + unfinished,
             lost=int(np.asarray(self._lost)[once].sum()) + self._cut_off,
@@ -93,6 +93,7 @@ class Ledger:
         for record in stored:
             use = uses.get(record.id, otherwise)
             self._ids.append(int(record.id[:16], 16))
-            self._tokens.append(0 if record.id in continued else record.output_tokens)  # its continuation has them
+            paid = record.output_tokens - record.imported_tokens
+            self._tokens.append(0 if record.id in continued else paid)  # its continuation has them
             self._lost.append(record.lost_tokens)
             self._uses.append(self._use_numbers.setdefault(use, len(self._use_numbers)))
