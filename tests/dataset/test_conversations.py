@@ -317,7 +317,7 @@ def test_two_system_turns_at_the_start_are_joined_where_the_template_takes_one(p
 def test_a_late_system_turn_that_the_template_cannot_show_ends_the_conversation(project_for, caplog, name):
     project, server = project_for(name)
     project.prompts([LATE_SYSTEM]).planned()
-    assert "1 conversations will end before their last turn" in caplog.text
+    assert "1 conversation will end before the last turn" in caplog.text
     project.run()
     assert [last_user_turn(row) for row in project.rows()] == ["First"] and not project.rows("quarantine/")
     assert project.manifest.statistics.endings == {"unrenderable": 1} and len(server.requests) == 1

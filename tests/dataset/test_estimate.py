@@ -5,11 +5,15 @@ import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from msgspec.structs import replace
 
+from tests.support.project import questions
 from tracemill.dataset.runs.closing import seconds_until_spent
 from tracemill.dataset.runs.estimate import seconds_left
 from tracemill.dataset.runs.progress import TIMELINE_SECONDS, ChunkProgress
+from tracemill.dataset.runs.targets import Target
 from tracemill.recipe.schema import Budget
+from tracemill.web.run_status import read_run_status
 
 LENGTHS = {
     "equal": lambda chance: 2000,
@@ -71,3 +75,19 @@ def test_a_budget_ends_the_run_at_its_nearest_limit():
     assert seconds() == float("inf") and seconds(tokens=5000, time="3h") == 100 and seconds(time="30m") == 0
     assert seconds(time="3h") == pytest.approx(7200, abs=600)
     assert seconds(until=f"{started + timedelta(hours=2):%H:%M}") == pytest.approx(3600, abs=600)
+
+
+@pytest.mark.parametrize(
+    ("needed", "budget", "seconds"), [(100, None, 680), (1100, None, 10_680), (None, None, None), (100, 35_000, 50)]
+)
+def test_the_time_left_counts_a_targets_prompts_to_come_and_the_budget(project, needed, budget, seconds):
+    run = project.prompts(questions(100)).set(budget={"tokens": budget}).planned()
+    target = Target(tokens=10**6, published=30_000, open=True, needed=needed)
+    run.folder.write("plan.json", replace(run.folder.plan(), targets={"set": target}, lanes=1))
+    now = time.time()
+    chunk = ChunkProgress(0, left={"set": 70}, unbegun=62, began=now - 300, updated=now, longest_tokens=1000)
+    chunk.tokens = chunk.finished_tokens = 30_000
+    chunk.timeline = {int(now // TIMELINE_SECONDS) - ticks: 500 for ticks in range(60)}  # 100 tokens a second
+    run.folder.write("progress/00000.json", chunk)
+    status = read_run_status(run.folder, run.settings, over=False)
+    assert status.overall.seconds_left == (seconds and pytest.approx(seconds, rel=0.2))

@@ -64,8 +64,7 @@ def test_column_filters(select_file, where, expected):
 
 
 @pytest.mark.parametrize(
-    ("where", "message"),
-    [({"lnag": "en"}, "column lnag, which no row has"), ({"lang": "xx"}, "all 1 rows are removed")],
+    ("where", "message"), [({"lnag": "en"}, "column lnag, which no row has"), ({"lang": "xx"}, "every row is removed")]
 )
 def test_a_filter_that_leaves_nothing_is_an_error(select_file, where, message):
     with pytest.raises(FatalError, match=message):

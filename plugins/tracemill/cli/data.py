@@ -92,7 +92,7 @@ def audit(
     from tracemill.sources.audit import FINDINGS, audit
 
     result = audit(file, opener or "<think>", closer or "</think>")
-    say(f"{result.sound:,} of {result.rows:,} rows are sound.", "bold")
+    say(f"{result.sound:,} of {counted(result.rows, 'row is', 'rows are')} sound.", "bold")
     for name, count in result.counts.most_common():
         meaning, cause = FINDINGS[name]
         say(f"\n{count:,} {name} ({count / result.rows:.1%}, first in row {result.first[name]}): {meaning}.", "red")

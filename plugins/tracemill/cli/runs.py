@@ -35,9 +35,10 @@ def run(
 
     loaded = load_recipe(recipe)  # before the slow imports, so that a wrong recipe is refused at once
 
+    from tracemill.cli.live import run_shown
     from tracemill.cli.results.ran import run
 
-    run(loaded, AirflowConnections(), scheduled=scheduled, trial=trial).print()
+    run(loaded, AirflowConnections(), scheduled=scheduled, trial=trial, shown=run_shown).print()
 
 
 def finish(recipe: RecipeFile) -> None:

@@ -236,7 +236,8 @@ def print_summary(manifest: Manifest, trial: bool) -> None:
     if statistics.imported or statistics.retokenized:
         say(f"Rows from other tools: {statistics.imported:,} imported, {statistics.retokenized:,} retokenized")
     if manifest.partial:
-        say(f"This version is partial: {manifest.counts.pending:,} prompts are still to generate.", "yellow")
+        pending = counted(manifest.counts.pending, "prompt is", "prompts are")
+        say(f"This version is partial: {pending} still to generate.", "yellow")
     if manifest.length_bias:
         say(manifest.length_bias, "yellow")
     if manifest.spending:

@@ -38,7 +38,7 @@ def test_scores_are_published_and_drop_nothing(project, server, grade):
     server.b.respond = answering(lambda n, _: n < 3)
     project.prompts([*sums(10), {"question": "No reference"}]).set(sources=[SUMS | {"grade": grade}])
     said, rows = cli("run", project.path), sorted(project.rows(), key=lambda row: int(row["source_id"]))
-    assert [row["score"] for row in rows] == [1, 1, 1, *[0] * 7, None] and "1 prompts have nothing in answer" in said
+    assert [row["score"] for row in rows] == [1, 1, 1, *[0] * 7, None] and "1 prompt has nothing in answer" in said
     version = Path(project.recipe.uri, "versions", project.manifest.version)
     for text in (said, (version / "README.md").read_text(), (version / "report.html").read_text()):
         assert "30.0%" in text

@@ -169,8 +169,8 @@ def _warn_of_unparsed_calls(run: Run) -> None:
         else:
             fix = "The server must have been started with --tool-call-parser, which preflight checks"
         log.warning(
-            "%s prompts have tools, and tracemill knows no tool parser for this model. Without one, each reply that "
+            "%s tools, and tracemill knows no tool parser for this model. Without one, each reply that "
             "calls a tool is quarantined as tool_call_invalid. %s.",
-            f"{count:,}",
+            counted(count, "prompt has", "prompts have"),
             fix,
         )

@@ -14,6 +14,7 @@ from tracemill.quality.judge import Judge
 from tracemill.recipe import Source
 from tracemill.storage import Storage
 from tracemill.storage.tables import read_table, values
+from tracemill.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -78,8 +79,9 @@ def _fate(source: Source) -> str:
 
 def _report_lacking(source: Source, count: int) -> None:
     if count:
-        said = "%s: %s prompts have nothing in %s, so their replies %s."
-        log.warning(said, source.label, f"{count:,}", source.reference_column, _fate(source))
+        said = "%s: %s nothing in %s, and replies to such prompts %s."
+        prompts = counted(count, "prompt has", "prompts have")
+        log.warning(said, source.label, prompts, source.reference_column, _fate(source))
 
 
 def _report_lists_as_text(source: Source, references: _References) -> None:

@@ -18,6 +18,7 @@ from tracemill.steps.stage.modes import RowModes
 from tracemill.steps.stage.scripts import benchmark_scripts
 from tracemill.steps.stage.stager import Stager
 from tracemill.storage import Storage, documents
+from tracemill.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -126,11 +127,11 @@ def _report(source: Source, staged: Staged, cached: bool) -> None:
     if not reading.whole:
         extent = ", and more are read if the target needs them" if source.tokens else ", and the limit needs no more"
     unchanged = " (unchanged)" if cached else ""
-    log.info("%s: %s rows, %s rejected%s%s", label, f"{staged.read:,}", f"{staged.rejected:,}", extent, unchanged)
+    log.info("%s: %s, %s rejected%s%s", label, counted(staged.read, "row"), f"{staged.rejected:,}", extent, unchanged)
     for arguments, count in staged.arguments.items():
-        log.info("%s: %s rows ask for a mode of their own: %s", label, f"{count:,}", arguments)
+        log.info("%s: %s for the mode %s", label, counted(count, "row asks", "rows ask"), arguments)
     for words, count in reading.matches.items():
-        log.info("%s: `exclude` removes %s rows for: %s", label, f"{count:,}", words)
+        log.info("%s: `exclude` removes %s for: %s", label, counted(count, "row"), words)
     for warning in reading.warnings:
         log.warning("%s: %s", label, warning)
 

@@ -39,6 +39,7 @@ from tracemill.steps.stage.rejected import traces_of
 from tracemill.steps.stage.scripts import ScriptReader
 from tracemill.storage import Storage
 from tracemill.storage.tables import to_parquet
+from tracemill.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -256,9 +257,7 @@ class Stager:
             )
         if not self._prompts.rows:
             matched = "".join(f"\n  {count:,} share: {words}" for words, count in self._matches.most_common(3))
-            raise FatalError(
-                f"Source {label}: all {read:,} rows are removed by `{'` and `'.join(self._filtered)}`.{matched}"
-            )
+            raise FatalError(f"Source {label}: every row is removed by `{'` and `'.join(self._filtered)}`.{matched}")
         self._columns.require_accounted()
 
     def _warnings(self) -> list[str]:
@@ -267,7 +266,7 @@ class Stager:
         if self._rejected.rows:
             found.append(f"rejected rows, all of which the version will list:\n{self._problems}")
         for why, count in self._cut_short.most_common(3):
-            found.append(f"{count:,} conversations will end before their last turn, where {why}.")
+            found.append(f"{counted(count, 'conversation')} will end before the last turn, where {why}.")
         if self._overruled:
             fields = ", ".join(f"`{field}` ({count:,})" for field, count in self._overruled.items())
             found.append(f"the requests' own settings give way to the recipe's `sampling`: {fields}.")

@@ -28,6 +28,7 @@ from tracemill.steps.validate.spending import Ledger
 from tracemill.steps.validate.split import held_out
 from tracemill.steps.validate.statistics import RowCounts, count_rows, lengths
 from tracemill.storage.tables import hashes, to_parquet, values
+from tracemill.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,8 @@ def validate(run: Run) -> Validation:
     DatasetState(run.storage).note(run.settings, finished=finished)
     if failures:
         raise FatalError("\n".join([*failures, "Nothing is published, and every generation is kept."]))
-    log.info("%s rows pass, %s are quarantined", f"{total.published:,}", f"{total.quarantined:,}")
+    passing = counted(total.published, "row passes", "rows pass")
+    log.info("%s, %s", passing, counted(total.quarantined, "is quarantined", "are quarantined"))
     log.log(logging.WARNING if choice.replay.status == "mismatch" else logging.INFO, "Replay proof: %s", choice.replay)
     return validation
 
@@ -110,7 +112,7 @@ def _failures(run: Run, plan: Plan, choice: Choice, counts: RowCounts, latest: M
         sources=counts.by_source,
         replay=choice.replay,
         previous=latest,
-        scores={name: counted.scores for name, counted in choice.conversations.items()},
+        scores={name: each.scores for name, each in choice.conversations.items()},
     )
     failures += imports.refusals(run.storage, choice.sessions)
     if latest and not counts.total.pending and not run.settings.trial:
