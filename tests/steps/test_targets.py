@@ -13,17 +13,21 @@ import pytest
 from tests.support.forks import run_and_kill
 from tests.support.project import cli, last_user_turn, not_in_ci, questions, wait_for
 from tracemill.airflow import embedded
+from tracemill.dataset.journal import unfinished
+from tracemill.dataset.prompts import prompts_of
 from tracemill.dataset.runs.closing import close_run
 from tracemill.dataset.runs.progress import all_progress
 from tracemill.dataset.runs.results import Projection
+from tracemill.dataset.state import DatasetState
 from tracemill.errors import FatalError, UsageError
 from tracemill.recipe.connections import Connections
 from tracemill.steps import lanes
 from tracemill.steps.pipeline import conclude, run_recipe
 from tracemill.steps.plan import targets
+from tracemill.steps.plan.again import plan_further
 from tracemill.steps.plan.estimate import estimate
 from tracemill.steps.run import Run, current_run
-from tracemill.steps.stage import extent, stager
+from tracemill.steps.stage import extent, read_on, stager
 from tracemill.web.run_status import read_run_status
 
 
@@ -187,6 +191,99 @@ def test_a_source_is_read_further_only_when_its_target_needs_that(mix, monkeypat
     assert_fewest_first_prompts(mix, 1500)
     assert 16 < mix.manifest.counts.selected < mix.manifest.counts.read < 500
     assert mix.run().kind == "unchanged"
+
+
+def test_reading_further_can_be_repeated_and_refuses_a_source_that_has_changed(mix, monkeypatch):
+    monkeypatch.setattr(stager, "LEAST_ROWS", 0)
+    monkeypatch.setattr(extent, "_LEAST_STEP", 16)
+    run = aim(mix.prompts(long_tailed(2000)), 1500).planned()
+    read_on(run, "set", 64)
+    once = run.staged()
+    read_on(run, "set", 64)
+    assert run.staged() == once
+    mix.prompts(long_tailed(30, name="Other"))
+    with pytest.raises(FatalError, match=r"Source set has changed since this run began.* Start a new run"):
+        read_on(run, "set", 128)
+    assert run.staged() == once
+
+
+def test_a_version_that_ends_with_an_open_target_lowers_neither_the_guards_nor_the_top_up(mix):
+    prompts = [f"Case {at} #20#" for at in range(100)]
+    aim(mix.prompts(prompts), 9000, limit=60, top_up=5).run()
+    for _ in range(2):
+        outcome = mix.set(refresh="all", budget={"tokens": 50}, generate={"concurrency": 1}).run()
+        state = DatasetState(mix.storage)
+        partial = state.published_selection()
+        assert partial.version == outcome.version and partial.counts.selected < 40
+        assert state.limit(mix.recipe.sources[0], scheduled=True) == 65
+        assert state.expected_rows() == {"set": 60}
+
+    order = mix.storage.get("work/orders/set.parquet")
+    with pytest.raises(FatalError, match="source set goes from 60 to 40"):
+        run_recipe(mix.prompts(prompts[20:60]).set(budget=None).recipe, scheduled=True)
+    assert mix.storage.get("work/orders/set.parquet") == order
+
+
+def test_a_target_that_follows_an_interrupted_limit_keeps_the_places_of_the_long_replies(mix):
+    long = ["First #300#", "Second #300#"]
+    run = mix.prompts(long).planned()
+    stretches = []
+    for prompt in prompts_of(mix.storage, run.folder.plan().selection):
+        reply = unfinished.UnfinishedReply(prompt.id, key=prompt.id, continues="", prompt=np.ones(1, np.int32))
+        reply.add("earlier", np.ones(5, np.int32))
+        stretches += reply.unsaved()
+    short = [f"Case {at} #50#" for at in range(12)]
+    mix.prompts(short).run()
+    mix.storage.put(f"{unfinished.chunk_folder(run.id, 0)}/a/0.seg", unfinished.encode_stretches(stretches))
+
+    aim(mix.prompts([long[0], *short[:2], long[1], *short[2:]]), 600).run()
+    assert_fewest_first_prompts(mix, 600)
+    assert set(long) < set(map(last_user_turn, mix.rows()))
+
+
+def test_a_night_is_refused_when_a_small_source_has_become_all_duplicates(mix):
+    mix.prompts(questions(20)).prompts(questions(1, start=20), "b.jsonl")
+    mix.set(sources=[{"path": "set.jsonl"}, {"path": "b.jsonl"}]).run()
+    with pytest.raises(FatalError, match=r"prompts where .* source b goes from 1 to 0"):
+        run_recipe(mix.prompts(questions(1), "b.jsonl").recipe, scheduled=True)
+
+
+def test_a_first_turn_that_is_in_flight_goes_to_no_second_chunk(mix):
+    def chat(opening, number):
+        texts = [f"Opening {opening} #40#", "", f"Then {number} #10#"]
+        return {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]}
+
+    mix.prompts(chat(number % 8, number) for number in range(100))
+    run = aim(mix, 3000).set(generate={"chunk_size": 4}).planned()
+    first = run.folder.plan()
+    lanes.generate(run, 0)
+    plan_further(run, first, finished={0})
+    _, in_flight, *added = (
+        {prompt.script.opening[0].content for prompt in prompts_of(mix.storage, [chunk.prompts])}
+        for chunk in run.folder.plan().chunks
+    )
+    assert added and in_flight.isdisjoint(set().union(*added))
+
+
+def test_a_lane_shows_that_it_lives_while_its_chunk_has_no_progress_yet(mix, monkeypatch):
+    run = aim(mix.prompts(long_tailed(50)), 300).planned()
+    other = lanes._Lane(run, 1, threading.Event())
+
+    def taker():
+        return lanes.documents.read(run.storage, run.folder.key("lanes/0"), lanes._Taken)
+
+    def load_slowly(*_):
+        seen = taker()
+        other._unchanged_since["0", seen] = -np.inf
+        assert other._is_free("0", seen, None)
+        wait_for(lambda: taker() != seen, seconds=10)
+        assert not other._is_free("0", taker(), None)
+        close_run(run.folder, "it was stopped")
+
+    monkeypatch.setattr(lanes, "_RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(lanes, "generate", load_slowly)
+    lanes.generate_task(run, 0)
+    assert taker() is None
 
 
 def test_a_source_that_publishes_nothing_is_given_up(mix, server, monkeypatch):

@@ -148,8 +148,7 @@ class DatasetState:
         """A night tops up what is published. A run by hand only completes the top-up of a night that failed."""
         if not source.top_up:
             return source.limit
-        summaries = (summary for version in self._newest_first() for summary in version.manifest.sources)
-        published = next((summary.input.selected for summary in summaries if summary.name == source.label), 0)
+        published = self._selected(source.label)
         if scheduled:
             return source.limit_after(published, scheduled)
         notes = self.notes()
@@ -163,6 +162,11 @@ class DatasetState:
         version = newest if newest and newest.manifest.partial else self._latest or newest
         return version.manifest if version else None
 
+    def selected_in(self, manifest: Manifest) -> Counter[str]:
+        """The prompts that a version stands for, by source."""
+        labels = [source.name for source in manifest.sources]
+        return Counter({label: self._selected(label, newest=manifest.version) for label in labels})
+
     def published_prompts(self) -> Counter[str]:
         """How many prompts the latest version has finished, by source."""
         sources = self._latest.manifest.sources if self._latest else []
@@ -173,7 +177,7 @@ class DatasetState:
         accepted = self.published_selection()
         if self._latest is None or accepted is None:
             return Counter()
-        kept = Counter({source.name: source.input.selected for source in accepted.sources})
+        kept = self.selected_in(accepted)
         expected = Counter[str]()
         for source in self._latest.manifest.sources:
             if had := source.input.selected:
@@ -218,6 +222,19 @@ class DatasetState:
     @cached_property
     def _latest(self) -> Version | None:
         return latest_version(self._storage)
+
+    def _selected(self, label: str, newest: str | None = None) -> int:
+        """A source's prompts in the last version that has it, up to the version `newest`.
+
+        A run that ends while a target is open has given up no prompts, so the versions before that one count too.
+        """
+        versions = (version for version in self._newest_first() if newest is None or version.name <= newest)
+        most = 0
+        for counts in (each.input for version in versions for each in version.manifest.sources if each.name == label):
+            most = max(most, counts.selected)
+            if not counts.still_taking:
+                break
+        return most
 
     def _newest_first(self, oldest: str = "") -> Iterator[Version]:
         for name in sorted((name for name in self._storage.folders("versions") if name >= oldest), reverse=True):

@@ -1,12 +1,14 @@
 """The generate tasks of a run that has sources with `tokens`, whose number of chunks is not known when it begins.
 
 Each task is a *lane*. It takes one chunk after another, and plans further when there is none to take. A lane says in a
-small file what it is working on, and waits only for a lane that is at work. So any number of them can run at once.
+small file what it is working on, renews that file meanwhile, and waits only for a lane that is at work. So any number
+of lanes can run at once.
 """
 
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import PurePosixPath
 
@@ -25,6 +27,7 @@ from tracemill.steps.stage import read_on
 from tracemill.storage import documents
 
 _LOOK_SECONDS = 1.0
+_RENEW_SECONDS = 10.0
 _ABANDONED_SECONDS = 120  # for which a job has to show no sign of life, before another lane takes it over
 _JOBS = "lanes"
 _PLANNING = "plan"  # the name of that job. A chunk's is its index.
@@ -32,6 +35,7 @@ _PLANNING = "plan"  # the name of that job. A chunk's is its index.
 
 class _Taken(msgspec.Struct, frozen=True):
     lane: int
+    renewals: int = 0  # the sign of life
 
 
 def generate_task(run: Run, task: int, next_may_load: threading.Event | None = None) -> None:
@@ -45,18 +49,19 @@ def generate_task(run: Run, task: int, next_may_load: threading.Event | None = N
 class _Lane:
     def __init__(self, run: Run, number: int, next_may_load: threading.Event) -> None:
         self._run = run
-        self._ours = _Taken(number)
+        self._number = number
         self._next_may_load = next_may_load
         self._finished: set[int] = set()  # chunks
-        self._unchanged_since: dict[tuple[str, _Taken | None, float], float] = {}  # by job, taker and last sign of life
+        self._unchanged_since: dict[tuple[str, _Taken], float] = {}  # by job and what its file says
 
     def work(self) -> None:
         while job := outlasting_outages(self._run, self._wait_for_a_job):
             try:
-                if job == _PLANNING:
-                    outlasting_outages(self._run, self._plan)
-                else:
-                    generate(self._run, int(job), self._next_may_load)
+                with self._renewing(job):
+                    if job == _PLANNING:
+                        outlasting_outages(self._run, self._plan)
+                    else:
+                        generate(self._run, int(job), self._next_may_load)
             except Tripped:
                 raise  # the chunk stays this lane's, since only a person who clears its task may reset the breaker
             except BaseException:
@@ -79,7 +84,8 @@ class _Lane:
             keys = run.storage.list(run.folder.key(_JOBS))
             found = zip(keys, documents.read_each(run.storage, keys, _Taken), strict=True)
             takers = {key.rpartition("/")[2]: taker for key, taker in found}
-            for job in sorted(jobs, key=lambda job: (takers.get(job) != self._ours, job == _PLANNING, bool(jobs[job]))):
+            ours = {job for job, taker in takers.items() if self._is_ours(taker)}
+            for job in sorted(jobs, key=lambda job: (job not in ours, job == _PLANNING, bool(jobs[job]))):
                 if self._is_free(job, takers.get(job), jobs[job]) and self._take(job, takers.get(job)):
                     return job
             if any(map(_has_tripped, jobs.values())):
@@ -115,23 +121,47 @@ class _Lane:
                 read_on(self._run, label, target.to_read)
         plan_further(self._run, plan, self._finished)
 
+    def _is_ours(self, taker: _Taken | None) -> bool:
+        return taker is not None and taker.lane == self._number
+
     def _is_free(self, job: str, taker: _Taken | None, progress: ChunkProgress | None) -> bool:
-        if taker in (None, self._ours):
+        if taker is None or self._is_ours(taker):
             return True
         now = time.monotonic()
-        since = self._unchanged_since.setdefault((job, taker, progress.updated if progress else 0), now)
+        since = self._unchanged_since.setdefault((job, taker), now)
         return now - since >= _ABANDONED_SECONDS and not _has_tripped(progress)
 
     def _take(self, job: str, taker: _Taken | None) -> bool:
         """False if another lane has been quicker. `taker` is who had the job."""
 
         def taken(now: _Taken | None) -> _Taken:
-            return self._ours if now is None or now == taker else now
+            return _Taken(self._number) if now is None or now == taker else now
 
-        return documents.update(self._run.storage, self._key(job), _Taken, taken) == self._ours
+        return self._is_ours(documents.update(self._run.storage, self._key(job), _Taken, taken))
+
+    @contextmanager
+    def _renewing(self, job: str) -> Iterator[None]:
+        ended = threading.Event()
+
+        def renewed(now: _Taken | None) -> _Taken:
+            now = now or _Taken(self._number)
+            return _Taken(self._number, now.renewals + 1) if self._is_ours(now) else now
+
+        def keep_renewing() -> None:
+            while not ended.wait(_RENEW_SECONDS):
+                with suppress(TracemillError):
+                    documents.update(self._run.storage, self._key(job), _Taken, renewed)
+
+        thread = threading.Thread(target=keep_renewing, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()  # or a late renewal would bring the file back
 
     def _let_go(self, job: str) -> None:
-        if documents.read(self._run.storage, self._key(job), _Taken) == self._ours:
+        if self._is_ours(documents.read(self._run.storage, self._key(job), _Taken)):
             self._run.storage.delete([self._key(job)])
 
     def _key(self, job: str) -> str:

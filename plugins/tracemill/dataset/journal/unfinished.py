@@ -162,6 +162,11 @@ def sessions(storage: Storage) -> set[str]:
     }
 
 
+def kept_conversations(storage: Storage) -> set[str]:
+    """Those in which earlier runs have left a reply unfinished, as `tidy` has found."""
+    return {stretch.conversation for stretch in _read(storage, list(storage.list(_KEPT)), lambda stretch: True)}
+
+
 def keep_only(storage: Storage, conversations: Collection[str]) -> None:
     _keep_only(storage, lambda stretch: stretch.conversation in conversations)
 

@@ -69,6 +69,7 @@ class InputCounts(msgspec.Struct):
     rejected: int = 0
     filtered_by: dict[str, int] = {}
     shortfall: str | None = None  # why the source has fewer tokens than its target
+    still_taking: bool = False  # its target is open, so `selected` is only how far it has got
 
     @property
     def not_taken(self) -> int:

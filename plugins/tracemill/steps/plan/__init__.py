@@ -71,14 +71,16 @@ def plan(run: Run) -> Plan:
     notes = state.notes()
     published = state.published_selection()
     had = Counter(notes.finished) | state.published_prompts()
-    had |= Counter({source.name: source.input.selected for source in (published.sources if published else [])})
+    if published:
+        had |= state.selected_in(published)
     in_the_end, begun = _in_the_end(selected, selected - missing.fresh, targets.by_source, had)
     fresh = in_the_end - begun
     now = _fingerprints(run, staged, index.retired)
     if not settings.trial:
-        guard_against_loss(recipe, settings.scheduled, published, in_the_end)
+        guard_against_loss(recipe, settings.scheduled, state, in_the_end)
     guard_kept_sources(settings, state, in_the_end, fresh)
     guard_against_redoing(recipe, settings, state, now, begun, fresh, missing.has_wrong_prompts)
+    targets.keep_orders()
     _warn_of_unparsed_calls(run)
 
     left = len(missing.work.place)
@@ -131,7 +133,8 @@ def _in_the_end(
     still_open = {label: target for label, target in targets.items() if target.open}
     begun = begun | Counter({label: target.begun for label, target in still_open.items()})
     to_come = Counter({label: min(had[label], target.at_most) for label, target in still_open.items()})
-    return selected | begun | to_come, begun
+    # Not with `|`, which would drop a source that has no prompts.
+    return Counter({label: max(count, begun[label], to_come[label]) for label, count in selected.items()}), begun
 
 
 def _lanes(recipe: Recipe, targets: dict[str, Target], chunks: int, size: int) -> int:

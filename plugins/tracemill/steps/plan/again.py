@@ -3,7 +3,6 @@
 import uuid
 from functools import partial
 
-import numpy as np
 from msgspec.structs import replace
 
 from tracemill.dataset import journal
@@ -20,7 +19,6 @@ from tracemill.steps.plan.targets import Targets, report
 from tracemill.steps.plan.work import find_missing
 from tracemill.steps.run import Run
 from tracemill.storage import documents
-from tracemill.storage.tables import read_table
 
 
 def plan_further(run: Run, old: Plan, finished: set[int]) -> None:
@@ -62,6 +60,7 @@ def _again(run: Run, old: Plan, finished: set[int] | None) -> Plan:
     selection = select(
         storage, run.recipe, run.settings, run.staged(), replies=replies, folder=folder, targets=targets, quiet=True
     )
+    targets.keep_orders()
     note_origins(storage, selection.prompts)
     plan = replace(
         old,
@@ -77,8 +76,7 @@ def _again(run: Run, old: Plan, finished: set[int] | None) -> Plan:
     records.judge_all(partial(prompts_of, storage, selection.prompts), rules, run.stop)
     missing = find_missing(storage, selection.prompts, records, rules, generates=run.settings.generates)
     unfinished = [chunk.prompts for chunk in old.chunks if chunk.index not in finished]
-    in_hand = [read_table(storage, key, ["exact"])["exact"].to_numpy() for key in unfinished]
-    work = missing.work.without(np.concatenate([np.empty(0, np.uint64), *in_hand]))
+    work = missing.work.without(prompts_of(storage, unfinished), rules)
     chunks = write_chunks(
         storage,
         selection.prompts,

@@ -8,7 +8,6 @@ from tracemill.dataset.losses import describe_loss, refusal_of
 from tracemill.dataset.migrations.state import WRONG_PROMPTS
 from tracemill.dataset.runs.settings import Settings
 from tracemill.dataset.state import ARGUMENTS, DatasetState
-from tracemill.dataset.versions.manifest import Manifest
 from tracemill.digest import digest
 from tracemill.errors import FatalError
 from tracemill.model.spec import ModelSpec
@@ -66,11 +65,12 @@ def _explained(recipe: Recipe, model: ModelSpec, name: str, before: dict[str, st
     return f"{name} (tracemill turns thinking {'on' if model.markers else 'off'} with {json.dumps(added)}{undo})"
 
 
-def guard_against_loss(recipe: Recipe, scheduled: bool, published: Manifest | None, selected: Counter[str]) -> None:
+def guard_against_loss(recipe: Recipe, scheduled: bool, state: DatasetState, selected: Counter[str]) -> None:
     """A source that was cut short or renamed overnight would otherwise become the latest version."""
+    published = state.published_selection()
     if published is None:
         return
-    before = Counter({source.name: source.input.selected for source in published.sources})
+    before = state.selected_in(published)
     loss = describe_loss(before, selected, recipe.max_loss, "prompts", published.version)
     if loss is None:
         return

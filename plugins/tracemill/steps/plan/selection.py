@@ -61,13 +61,15 @@ def select(
         identity ^= np.uint64(int(mode_tag(source)[:16] or "0", 16))
 
         is_paid = among(exact, replies.filter(pc.equal(replies["source"], source.label))["conversation"].to_numpy())
+        if targets and source.tokens:
+            is_paid |= targets.interrupted(source.label, exact, is_paid)
         order = _by_preference(source, staged, exact, is_paid)
         limit = settings.limits[source.label]
         if targets and source.tokens:
             order = targets.in_order(source.label, order, exact, is_paid)
             candidates = _first_distinct(order, identity, selected.identities)[:limit]
             chosen = candidates[: targets.take(source, staged, candidates, is_paid[candidates])]
-            targets.keep_order(source.label, exact[order], is_used=is_paid[order] | np.isin(order, chosen))
+            targets.note_order(source.label, exact[order], is_used=is_paid[order] | np.isin(order, chosen))
         else:
             chosen = _first_distinct(order, identity, selected.identities)[:limit]
         if source.limit and len(chosen) < source.limit and not (source.tokens or quiet):
@@ -107,6 +109,7 @@ def select(
         selection.ranks = np.concatenate([selection.ranks, ranks])
         if targets and source.tokens:
             selection.counts[source.label].shortfall = targets.by_source[source.label].shortfall
+            selection.counts[source.label].still_taking = targets.by_source[source.label].open
         elif targets:
             targets.pass_over(files)
     return selection

@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 
 from tracemill import scratch
 from tracemill.dataset.conversation import Finished, Rules, advance_samples
+from tracemill.dataset.journal.unfinished import kept_conversations
 from tracemill.dataset.prompts import prompts_in
 from tracemill.dataset.records import PROMPTS, Asked, Generation, Prompt
 from tracemill.dataset.runs.results import InputCounts, Staged
@@ -26,7 +28,7 @@ from tracemill.steps.run import Run
 from tracemill.steps.validate.rows import Rows, left_out
 from tracemill.storage import Missing
 from tracemill.storage.scatter import Scatter
-from tracemill.storage.tables import among, read_table, to_parquet
+from tracemill.storage.tables import among, hashes, read_table, to_parquet
 from tracemill.wording import counted
 
 log = logging.getLogger(__name__)
@@ -59,10 +61,19 @@ class Targets:
         self._last = last
         self._rows = Rows()
         self._untallied: list[str] = []  # files of the earlier sources without a target
+        self._orders: dict[str, NDArray[np.uint64]] = {}  # by source
         self.by_source: dict[str, Target] = {}
 
     def pass_over(self, files: list[str]) -> None:
         self._untallied += files
+
+    def interrupted(self, label: str, exact: NDArray[np.uint64], is_paid: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """The rows whose reply an earlier run has left unfinished. They keep their places among the finished ones."""
+        is_interrupted = among(exact, self._interrupted)
+        is_in_order = among(exact, self._earlier_order(label))
+        if is_in_order[is_paid].all():  # its replies were asked for in that order, so any other is another source's
+            return is_interrupted & is_in_order
+        return is_interrupted
 
     def in_order(
         self, label: str, order: NDArray[np.intp], exact: NDArray[np.uint64], is_paid: NDArray[np.bool_]
@@ -71,21 +82,22 @@ class Targets:
 
         If all that has a reply simply went first, an interruption would put short replies before long ones.
         """
-        try:
-            earlier = read_table(self._run.storage, f"{_ORDERS}/{label}.parquet")["exact"].to_numpy()
-        except Missing:
-            return order
+        earlier = self._earlier_order(label)
         known, places = np.unique(earlier[: _through_last(among(earlier, exact[is_paid]))], return_index=True)
         is_known = among(exact, known)
         ranks = np.full(len(exact), len(earlier))
         ranks[is_known] = places[np.searchsorted(known, exact[is_known])]
         return order[np.argsort(ranks[order], kind="stable")]
 
-    def keep_order(self, label: str, exact: NDArray[np.uint64], is_used: NDArray[np.bool_]) -> None:
+    def note_order(self, label: str, exact: NDArray[np.uint64], is_used: NDArray[np.bool_]) -> None:
         """The arguments have the source's rows in their order."""
+        self._orders[label] = exact[: _through_last(is_used)]
+
+    def keep_orders(self) -> None:
+        """Store the noted orders for later plans, once no guard can refuse this one."""
         if not self._run.settings.trial:
-            table = pa.table({"exact": exact[: _through_last(is_used)]})
-            self._run.storage.put(f"{_ORDERS}/{label}.parquet", to_parquet(table))
+            for label, exact in self._orders.items():
+                self._run.storage.put(f"{_ORDERS}/{label}.parquet", to_parquet(pa.table({"exact": exact})))
 
     def take(self, source: Source, staged: Staged, rows: NDArray[np.intp], is_paid: NDArray[np.bool_]) -> int:
         """How many of `rows` the source takes for now. They are all that it could, in their order."""
@@ -117,6 +129,7 @@ class Targets:
             if not goes_on:
                 take = max(take, _through_last(~np.isnan(tokens)))
             wanted = max(take, needed or 0)
+            reads_on = goes_on and available is None and wanted > at_most and not is_reached
             self.by_source[label] = Target(
                 tokens=source.tokens,
                 published=tally.total,
@@ -125,11 +138,22 @@ class Targets:
                 available=available,
                 begun=tally.begun,
                 at_most=at_most,
-                to_read=2 * wanted if goes_on and available is None and wanted > at_most and not is_reached else 0,
+                to_read=2 * max(wanted, staged.prompts) if reads_on else 0,
             )
             return min(max(take, settings.trial or 0), at_most)
         self.by_source[label] = Target(source.tokens, tally.total, needed=take, available=take, shortfall=shortfall)
         return take
+
+    @cached_property
+    def _interrupted(self) -> NDArray[np.uint64]:
+        return hashes(pa.chunked_array([list(kept_conversations(self._run.storage))], pa.string()))
+
+    def _earlier_order(self, label: str) -> NDArray[np.uint64]:
+        try:
+            exact: NDArray[np.uint64] = read_table(self._run.storage, f"{_ORDERS}/{label}.parquet")["exact"].to_numpy()
+        except Missing:
+            return np.empty(0, np.uint64)
+        return exact
 
     def _tally(self, staged: Staged, rows: NDArray[np.intp], target: int, first: int) -> _Tally:
         """Of the `first` rows, and of more while all are finished. It ends where the target is reached."""

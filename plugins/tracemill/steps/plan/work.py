@@ -1,7 +1,7 @@
 """Find the selected prompts whose conversations storage can't finish."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -41,8 +41,11 @@ class Work:
     needs: NDArray[np.intp]  # an index into `journals`
     journals: list[tuple[str, ...]]  # sets of files that hold earlier records; the first is empty
 
-    def without(self, conversations: NDArray[np.uint64]) -> "Work":
-        stays = ~among(self.conversation, conversations)
+    def without(self, prompts: Iterable[Prompt], rules: Mapping[str, Rules]) -> "Work":
+        """Less these conversations, and those that begin like them."""
+        pairs = [(int(prompt.id[:16], 16), _first_key(prompt, rules)) for prompt in prompts]
+        conversations, first_keys = np.array(pairs, np.uint64).reshape(-1, 2).T
+        stays = ~(among(self.conversation, conversations) | among(self.first_key, first_keys))
         return replace(self, **{name: getattr(self, name)[stays] for name in _ENTRY.names or ()})
 
 
@@ -93,7 +96,7 @@ def find_missing(
             if not generates(prompt.source):
                 held_back[prompt.source] += 1
                 continue
-            first_key = int(rules[prompt.source].first_key(prompt)[:16], 16)
+            first_key = _first_key(prompt, rules)
             turns = len(prompt.script.follow_ups) + 1
             needs = journal_numbers.setdefault(tuple(sorted(progress.files)), len(journal_numbers))
             source = source_numbers[prompt.source]
@@ -103,6 +106,10 @@ def find_missing(
     columns = np.concatenate(parts)
     work = Work(**{name: columns[name] for name in _ENTRY.names or ()}, journals=list(journal_numbers))
     return Missing(work=work, fresh=fresh, held_back=held_back, has_wrong_prompts=has_wrong_prompts)
+
+
+def _first_key(prompt: Prompt, rules: Mapping[str, Rules]) -> int:
+    return int(rules[prompt.source].first_key(prompt)[:16], 16)
 
 
 def _progress(prompt: Prompt, records: JudgedRecords, rules: Rules) -> _Progress:

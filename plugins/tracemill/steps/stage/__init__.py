@@ -45,14 +45,18 @@ def stage(run: Run, label: str, logs_prompts: bool = True) -> Staged:
 
 
 def read_on(run: Run, label: str, prompts: int) -> None:
-    """In mid-run, stage at least so many prompts of a source, and twice as many as so far."""
+    """In mid-run, stage at least so many prompts of a source. Safe to repeat."""
     pinned = f"staged/{label}.json"
     before = run.folder.require(pinned, Staged)
-    prompts = max(prompts, 2 * before.prompts)
     state = DatasetState(run.storage)
     state.note(run.settings, to_read=state.notes().to_read | {label: prompts})
     log.info("%s needs more prompts than have been read, so it is read further.", label)
     staged = _staged(run, _source(run, label), limits={label: prompts})
+    if staged.revision != before.revision:
+        raise FatalError(
+            f"Source {label} has changed since this run began, so the run can't read further in it. Start a new run, "
+            "which reads the source as it is now, and keeps what has been generated."
+        )
     if new := staged.arguments.keys() - before.arguments.keys():
         raise FatalError(
             f"Source {label}: its later rows ask for a mode that this run has not begun with ({min(new)}). Start a new "
