@@ -272,7 +272,7 @@ class Scripted:
                 [p + b.noise, *rest] for p, *rest in logprobs(ids, body["logprob_start_len"] + 1, scale, b.weights)
             ]
             meta = {"input_token_logprobs": [[None, 0, None], *scores]}
-            if body.get("top_logprobs_num"):  # a misscored reply's ids are never the likeliest
+            if body.get("top_logprobs_num") and b.logprobs:  # a misscored reply's ids are never the likeliest
                 places = ([[-0.1, id_ + bool(drifts), None], [-4.0, id_ + 2, None]] for _, id_, _ in scores)
                 meta["input_top_logprobs"] = [None, *places]
             return web.json_response({"meta_info": meta})

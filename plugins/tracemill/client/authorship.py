@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from tracemill.client.backends.base import Ask
-from tracemill.client.backends.faults import Fault, Refused, patiently
+from tracemill.client.backends.faults import Busy, Disconnected, Fault, Refused, patiently
 from tracemill.client.pool.endpoint import Endpoint, Outage
 from tracemill.client.pool.roster import NoServer
 from tracemill.client.tasks import together
@@ -80,7 +80,7 @@ async def scored(session: Session, sample: Sequence[Sampled], endpoint: Endpoint
     turn_to_score = asyncio.Semaphore(_SCORED_AT_ONCE)
     try:
         results = await together(_differences(reply, endpoint, model, turn_to_score) for reply in sample)
-    except (Fault, Outage) as error:
+    except (Busy, Disconnected, Outage) as error:
         cause = str(error) if isinstance(error, Fault) else "it went down"
         raise NoServer(f"{endpoint.backend.url} failed while it scored {session.id} ({cause}). Run again.") from None
     if differences := [result for result in results if not isinstance(result, Refused)]:
@@ -153,3 +153,7 @@ async def _differences(
         return await patiently(partial(score, reply.output[: len(own)])) - await patiently(partial(score, own))
     except Refused as refusal:  # too long for this server's context
         return refusal
+    except (Busy, Disconnected):
+        raise
+    except Fault as fault:  # as from a server that gives no logprobs
+        return Refused(str(fault))

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from tracemill.dataset.journal import retired_sessions
+from tracemill.dataset.journal import retired_sessions, run_folder
 from tracemill.dataset.sessions import REPLAY, Import, PreflightCheck, ServerInfo, Session, read_session, session_ids
 from tracemill.storage import Storage
 
@@ -34,6 +34,11 @@ def is_import(session_id: str) -> bool:
 def all_imports(storage: Storage) -> list[Session]:
     """Except those that were discarded."""
     return _read(storage, session_ids(storage))
+
+
+def waiting(storage: Storage) -> list[Session]:
+    """The imports that have replies, and that no server has passed yet."""
+    return [each for each in all_imports(storage) if not is_cleared(each) and storage.list(run_folder(each.run))]
 
 
 def is_cleared(session: Session) -> bool:

@@ -61,8 +61,8 @@ def _imports_to_score(run: Run) -> list[Session]:
     ours = {key for rules in all_rules for keys in rules.settings_keys.values() for key in keys}
     return [
         session
-        for session in imports.all_imports(run.storage)
-        if session.imported and not imports.is_cleared(session) and not ours.isdisjoint(session.imported.settings_keys)
+        for session in imports.waiting(run.storage)
+        if session.imported and not ours.isdisjoint(session.imported.settings_keys)
     ]
 
 

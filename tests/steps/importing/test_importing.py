@@ -13,7 +13,7 @@ import pytest
 from tests.support.project import Project, cli, last_user_turn, questions
 from tests.support.scripted import load_tokenizer
 from tracemill.client.authorship import compare, surprises
-from tracemill.dataset import journal, makers
+from tracemill.dataset import imports, journal, makers
 from tracemill.dataset.forgetting import forget
 from tracemill.dataset.prune import prune
 from tracemill.dataset.versions.reader import open_version
@@ -150,6 +150,55 @@ def test_turns_and_samples_are_filled_in_order_and_each_reply_once(project, serv
     assert imported == {(0, 0), (0, 1), (1, 0)} and len(server.requests) == 3
 
 
+def test_short_replies_that_came_out_equal_fill_a_sample_each(project_for):
+    project, _ = project_for("plain", thinks=False)
+    project.prompts(["Q"]).set(sampling={"samples": 4})
+    rows = [{"prompt": "Q", "content": answer} for answer in "BBCB"]
+    assert take(project, rows[:2], retokenize=True, apply=True).taken == 2
+    assert take(project, rows, retokenize=True, apply=True).taken == 2
+    assert take(project.set(sampling={"samples": 8}), rows, retokenize=True).taken == 0
+
+
+def test_a_text_goes_to_the_prompt_with_its_earlier_tool_calls(project):
+    def asked(city):
+        call = {"id": "1", "type": "function", "function": {"name": "book", "arguments": json.dumps({"city": city})}}
+        result = {"role": "tool", "tool_call_id": "1", "content": "ok"}
+        messages = [*conversation("Book it"), {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+        return {"model": "m", "messages": messages, "tools": [{"type": "function", "function": {"name": "book"}}]}
+
+    project.prompts([asked("Oslo"), asked("Rome")])
+    row = {"request": asked("Rome"), "response": {"choices": [{"message": {"content": REPLY}}]}}
+    account = take(project, [row], retokenize=True, apply=True)
+    assert account.taken == 1, reasons(account)
+    (file,) = journal.compact(project.storage)
+    (trace,) = journal.read_traces(project.storage, file).values()
+    assert "Rome" in trace.messages[1].tool_calls[0].arguments
+
+
+def test_a_server_that_cannot_score_leaves_the_choice_to_accept(project_for, ids):
+    project, _ = project_for("qwen3", logprobs=None)
+    session = take(project.prompts(["Q"]), [ids("Q")], apply=True).session
+    with pytest.raises(FatalError, match=f"would score none of them.*accept {session}"):
+        project.run()
+    makers.accept(project.storage, session)
+    assert project.run().kind == "published"
+
+
+def test_an_import_without_replies_needs_no_scoring(project, ids):
+    session = take(project, [ids("Question 0")], apply=True).session
+    assert [each.id for each in imports.waiting(project.storage)] == [session]
+    project.storage.delete(project.storage.list("work/journal"))  # as a kill before its first file leaves it
+    assert not imports.waiting(project.storage)
+
+
+def test_a_wrong_server_that_refused_an_import_does_not_keep_the_right_one_out(project_for, serve, ids):
+    project, _ = project_for("qwen3", misscored="An old", weights=1)
+    take(project, [ids(question) for question in questions(5)], apply=True)
+    with pytest.raises(FatalError, match="less likely each"):
+        project.run()
+    assert project.attach(serve()).run().kind == "published"
+
+
 def test_a_row_of_several_turns_has_the_least_proven_origin(project_for):
     project, _ = project_for("plain", thinks=False)
     project.prompts([{"messages": conversation("One", "", "Two", "", "Three", "")}])
@@ -227,6 +276,7 @@ def test_each_form_of_ids_is_read_and_each_unsound_row_is_left_with_its_reason(p
         "as the server has counted": free | {"usage": {"completion_tokens": 999}},
         "NaN": free | {"finish_reason": {"type": "stop", "matched": "NaN happened"}},
         "`regex`": free | {"sampling_params": {"regex": "a+"}},
+        "`response_format`": free | {"body": {"response_format": {"type": "json_object"}}},
         "no reply": free | {"output_ids": []},
         "no `prompt_ids`": {"output_ids": [1]},
         "not those that the recipe would send": free | {"prompt_ids": free["prompt_ids"][1:]},
@@ -267,7 +317,7 @@ def test_a_wrong_statement_of_the_sampling_is_refused(project, stated):
 
 def test_text_is_rebuilt_wherever_its_thought_sits_and_left_if_that_is_gone(project, ids):
     sound = [
-        {"prompt": "Question 0", "content": REPLY + END},
+        {"prompt": "Question 0", "content": REPLY + END, "stop": [END]},
         {"prompt": "Question 1", "reasoning": "", "content": REPLY.removeprefix("<think>\n")},
         {"prompt": "Question 2", "reasoning": "\nAn old thought.\n", "content": "\n\nAn old answer."},
         {"conversations": [{"from": "human", "value": "Question 3"}, {"from": "gpt", "value": REPLY}]},
@@ -280,6 +330,7 @@ def test_text_is_rebuilt_wherever_its_thought_sits_and_left_if_that_is_gone(proj
         "holds <|im_start|>": free | {"content": REPLY + "<|im_start|>"},
         "a part of it is gone": free | {"usage": {"completion_tokens": 999}},
         "content_filter": free | {"finish_reason": "content_filter"},
+        "a stop string": free | {"sampling_params": {"stop": ["\n\n"]}},
         "messages are not those": free | {"system": "Be brief."},
         "another mode": free | {"chat_template_kwargs": {"enable_thinking": False}},
         "not that of exactly one": {"id": "twice", "content": REPLY},

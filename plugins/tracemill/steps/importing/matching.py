@@ -172,7 +172,9 @@ class Matcher:
         # The same reply has the same id in any import, so that it is never stored twice.
         origin: Origin = "retokenized" if reply.is_retokenized else "imported"
         drawn = settings_key(model, {}, sampling.seed, settings.epoch)
-        content = digest(drawn, mark_of_ids(turn.ids), hashlib.sha256(output.tobytes()).hexdigest())
+        content = digest(
+            drawn, mark_of_ids(turn.ids), hashlib.sha256(output.tobytes()).hexdigest(), reply.equals_before
+        )
         before = np.concatenate([turn.parent.prompt_ids, turn.parent.output_ids]) if turn.parent else None
         record = Generation(
             id=content[:16] + digest(content, origin)[:16],

@@ -33,6 +33,7 @@ class OldReply(NamedTuple):
     is_cut: bool = False  # by its row's word, which counts only for text
     counted: int | None = None  # its tokens, as the server has counted them
     sampling: dict[str, Any] = {}  # as far as its row tells
+    equals_before: int = 0  # earlier draws in its file that have come out the same
     call: Call = Call()  # what the row of a text has asked of the chat template
 
 

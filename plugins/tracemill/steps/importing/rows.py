@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from tracemill.errors import UsageError
 from tracemill.model.chat import Chat
 from tracemill.model.messages import Ids, Message, Tools
 from tracemill.recipe import Source
+from tracemill.sources.cells import structured
 from tracemill.sources.formats.reader import Reader
 from tracemill.sources.replies import Exchange, ReplyText, exchanges_in, finish_reason_in, reply_fields, text_in
 from tracemill.sources.rows import BadRow, NotAPrompt, Row, Unreadable
@@ -21,7 +23,7 @@ from tracemill.sources.shapes.detect import Shapes
 from tracemill.sources.shapes.messages import Flawed
 from tracemill.sources.shapes.sglang_log import lacks_a_reply
 from tracemill.steps.importing.pile import OldReply, Pile
-from tracemill.steps.importing.sampling import sampling_in
+from tracemill.steps.importing.sampling import sampling_in, stop_strings_in
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +33,9 @@ _OTHER_MESSAGES = f"its messages are not those of any of the recipe's prompts{_L
 _OTHER_ID = "it has no prompt, and its id is not that of exactly one source row with a single turn"
 _NO_REPLY = "it has no reply"
 _NEEDS_THE_FLAG = "is only text, which can't prove its ids. --retokenize takes it, and marks it as `retokenized`"
-_SOUND_ENDINGS = (None, "stop", "eos", "end_turn", "tool_calls", "length")
+_OWN_ENDINGS = (None, "stop", "eos", "end_turn", "tool_calls")
+# Replies so short come out equal by chance. Longer ones that are equal were saved twice.
+_SHORT_TOKENS, _SHORT_CHARS = 16, 64
 
 
 def mark_of_ids(prompt: Ids) -> str:
@@ -45,7 +49,16 @@ def mark_of_id(source_id: str) -> str:
 def mark_of_messages(chat: Chat, messages: Sequence[Message], tools: Tools) -> str:
     """Without earlier turns' thoughts, which one tool keeps and another drops."""
     said = [chat.split_again(message) if message.role == "assistant" else message for message in messages]
-    return digest([(message.role, message.content.strip()) for message in said if message.content.strip()], tools)
+    shown = [
+        (
+            message.role,
+            message.content.strip(),
+            [(call.name, structured(call.arguments)) for call in message.tool_calls],
+        )
+        for message in said
+        if message.content.strip() or message.tool_calls
+    ]
+    return digest(shown, tools)
 
 
 class RowReader:
@@ -53,9 +66,11 @@ class RowReader:
         self._chat = chat
         self._retokenize = retokenize
         self._shapes = Shapes(Source(path="/replies"))
+        self._stop_tokens = [chat.decode([id_]) for id_ in chat.spec.stop_ids]
 
     def read(self, path: Path, pile: Pile) -> None:
         has_replies = False
+        draws = Counter[str]()
         reported = time.monotonic()
         try:
             for row in Reader().rows(path, path.name):
@@ -64,8 +79,10 @@ class RowReader:
                 place = f"{path}, row {row.position}".encode(errors="replace").decode()
                 reason = None
                 try:
-                    for mark, reply, until_matched in list(self._replies(row)):
-                        pile.add(place, mark, reply, until_matched)
+                    *earlier, (mark, last, until_matched) = self._replies(row)
+                    for each in earlier:  # which another row may have as its last
+                        pile.add(place, *each)
+                    pile.add(place, mark, _numbered(last, mark, draws), until_matched)
                 except (BadRow, NotAPrompt) as error:
                     reason = str(error)
                 except UnicodeError:
@@ -122,8 +139,10 @@ class RowReader:
         if not self._retokenize:
             raise BadRow(f"it {_NEEDS_THE_FLAG}")
         ending = finish_reason_in(fields)
-        if ending not in _SOUND_ENDINGS:
+        if ending not in (*_OWN_ENDINGS, "length"):
             raise BadRow(f"it has ended with {str(ending)[:40]!r}")
+        if ending != "length":
+            self._require_its_own_end(values, fields)
         (text.content + text.reasoning).encode()  # raises on half of a character
         sampling = sampling_in(values)
         counted = fields.get("completion_tokens")
@@ -146,6 +165,24 @@ class RowReader:
                 mark = mark_of_messages(self._chat, asked[:at], found.tools)
                 yield mark, OldReply(earlier, sampling=sampling), _OTHER_MESSAGES
         yield mark_of_messages(self._chat, asked, found.tools), last._replace(call=found.call), _OTHER_MESSAGES
+
+    def _require_its_own_end(self, values: dict[str, Any], fields: dict[str, Any]) -> None:
+        """A text gets a stop token, which the model never wrote if the server ended it at a stop string."""
+        met = [stop for name in ("matched_stop", "stop_reason") if (stop := fields.get(name)) is not None]
+        own = (*_OWN_ENDINGS, *self._stop_tokens, *self._chat.spec.stop_ids)
+        if any(stop not in own for stop in met or stop_strings_in(values)):
+            raise BadRow("a stop string or a limit may have ended it, and not the model")
+
+
+def _numbered(reply: OldReply, mark: str, draws: Counter[str]) -> OldReply:
+    """`draws` counts a file's short replies, each with its prompt."""
+    output = reply.output
+    said = output.reasoning + output.content if isinstance(output, ReplyText) else output.tolist()
+    if len(said) > (_SHORT_CHARS if isinstance(said, str) else _SHORT_TOKENS):
+        return reply
+    key = digest(mark, said)
+    draws[key] += 1
+    return reply._replace(equals_before=draws[key] - 1)
 
 
 def _require_whole(exchange: Exchange, fields: dict[str, Any]) -> None:

@@ -24,6 +24,7 @@ _STEERING = (
     *("guided_choice", "guided_grammar", "logit_bias", "min_new_tokens", "min_tokens", "ignore_eos"),
     *("custom_logit_processor", "lora_path", "max_thinking_tokens", "watermark", "use_beam_search"),
 )
+_STOPS = ("stop", "stop_sequences", "stop_regex")
 _FROM_THE_MODEL = ("temperature", "top_p", "top_k")  # a server may fill these in from generation_config.json
 _EXAMPLE = "`--sampling temperature=0.6,top_p=0.95`, or `--sampling recipe` if it was the recipe's"
 
@@ -31,15 +32,33 @@ _EXAMPLE = "`--sampling temperature=0.6,top_p=0.95`, or `--sampling recipe` if i
 def sampling_in(row: dict[str, Any]) -> dict[str, Any]:
     """The values that a row tells. SGLang's log has those that its sampler was given, so any other was neutral."""
     told = dict(NEUTRAL_SAMPLING) if is_log_line(row) else {}
-    holders = [row]
-    for holder in holders:
-        if steering := next((name for name in _STEERING if holder.get(name)), None):
+    for holder in _holders(row):
+        if steering := _steering(holder):
             raise BadRow(f"its request had `{steering}`, and the recipe's replies are drawn without that")
         for name in NEUTRAL_SAMPLING:
             if holder.get(name) not in (None, ""):
                 told[name] = _number(name, holder[name])
-        holders += (inner for name in _HOLDERS if isinstance(inner := structured(holder.get(name)), dict))
     return told
+
+
+def stop_strings_in(row: dict[str, Any]) -> list[Any]:
+    """The texts at which a row's request was to end."""
+    given = (structured(holder.get(name)) for holder in _holders(row) for name in _STOPS)
+    return [stop for stops in given for stop in (stops if isinstance(stops, list) else [stops]) if stop]
+
+
+def _holders(row: dict[str, Any]) -> list[dict[str, Any]]:
+    holders = [row]
+    for holder in holders:
+        holders += (inner for name in _HOLDERS if isinstance(inner := structured(holder.get(name)), dict))
+    return holders
+
+
+def _steering(holder: dict[str, Any]) -> str | None:
+    form = structured(holder.get("response_format"))
+    if isinstance(form, dict) and form.get("type") not in (None, "text"):
+        return "response_format"
+    return next((name for name in _STEERING if holder.get(name)), None)
 
 
 @dataclass(frozen=True)

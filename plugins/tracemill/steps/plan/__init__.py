@@ -10,7 +10,7 @@ from itertools import chain
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tracemill.dataset import journal
+from tracemill.dataset import imports, journal
 from tracemill.dataset.journal import unfinished
 from tracemill.dataset.keys import mode_tag
 from tracemill.dataset.makers import drop_idle_makers
@@ -97,7 +97,7 @@ def plan(run: Run) -> Plan:
         after=0 if may_grow else None,
     )
     # Not beside another run, whose server may have only just passed preflight.
-    if chunks and not live_holder(storage, trial=not settings.trial):
+    if (chunks or imports.waiting(storage)) and not live_holder(storage, trial=not settings.trial):
         drop_idle_makers(storage, settings.model, _sessions_with_replies(index) | unfinished.sessions(storage))
     in_chunks = counted(len(chunks), "chunk")
     log.info("%s selected, %s with work left, in %s", counted(selected.total(), "prompt"), f"{left:,}", in_chunks)
