@@ -254,7 +254,11 @@ def _data_set_page(dag_id: str, query: dict[str, str], ref: RunRef | None) -> Re
         return Response(200, render_notice("" if errors else notice, airflow, live=False))
 
     pinned = recipe.retention.pinned if recipe and recipe.uri == uri else None
-    storage = _storage(uri, connection)
+    try:
+        storage = _storage(uri, connection)
+    except TracemillError as error:
+        failures = [*errors, f"The API server cannot open {uri}. {error}"]
+        return Response(502, render_notice(airflow=AirflowFacts(failures=failures), live=False))
     return DataSetPages(storage, connection, pinned=pinned, errors=errors, warnings=dag.skipped_slots).respond(query)
 
 

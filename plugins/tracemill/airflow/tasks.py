@@ -68,6 +68,7 @@ def run_state(dag_id: str, run_id: str) -> RunState:
         ).all()
         tasks = session.execute(
             select(TaskInstance.task_id, TaskInstance.map_index, TaskInstance.state, TaskInstance.operator)
+            .add_columns(TaskInstance.rendered_map_index.label("label"))
             .where(TaskInstance.dag_id == dag_id, TaskInstance.run_id == run_id)
             .order_by(TaskInstance.end_date)
         ).all()
@@ -116,7 +117,8 @@ def _names(tasks: Sequence[Any]) -> str:
         elif task.task_id not in names:
             names.append(task.task_id)
     if chunks:
-        noun = "Chunks" if len(chunks) > 1 else "Chunk"
+        noun = "Lane" if any((task.label or "").startswith("lane ") for task in tasks) else "Chunk"
+        noun += "s" if len(chunks) > 1 else ""
         numbers = ", ".join(map(str, sorted(chunks)[:_MOST_NAMES]))
         more = f" and {len(chunks) - _MOST_NAMES:,} more" if len(chunks) > _MOST_NAMES else ""
         names.insert(0, f"{noun} {numbers}{more}")

@@ -292,7 +292,7 @@ class Preflight:
         if parser is None:
             if self._has_tools:
                 return "warning", f"the server has none, {consequence}. Use SGLang, started with --tool-call-parser"
-            return "not checked", f"the server has none, {consequence}"
+            return "not checked", "the server has none, and no prompt has tools"
         if why := await calls_unparsed(self._backend, parser):
             return "warning", f"it can't parse calls with {parser} ({why}), {consequence}"
         return "passed", parser

@@ -15,6 +15,8 @@ def duration(seconds: float) -> str:
 
 def roughly(value: float) -> str:
     """To two digits, since an estimate has no more."""
+    if 0 < value < 0.01:
+        return "under 0.01"
     rounded = float(f"{value:.2g}")
     return f"{rounded:,.0f}" if rounded >= 10 else f"{rounded:g}"
 

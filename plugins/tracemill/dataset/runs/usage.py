@@ -126,7 +126,7 @@ class Cost:
     limit: str  # whole sentences
 
     def __str__(self) -> str:
-        left = f", about {roughly(self.hours_left)} left" if self.hours_left else ""
+        left = f", about {roughly(self.hours_left)} left" if self.hours_left and self.hours_left >= 0.01 else ""
         rate = f"{roughly(self.tokens_per_hour)} tokens per {self.unit}"
         return f"{rate}; {roughly(self.hours_spent)} {self.unit}s spent{left}."
 

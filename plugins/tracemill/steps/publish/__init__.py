@@ -87,7 +87,7 @@ def publish(run: Run, processes: int = 1) -> Outcome:
         projection = project(run.folder, due.validation, _write(run, due, processes))
         run.folder.write("projection.json", projection)
         outcome = Outcome("trial", name, run.version_folder(name), moved_latest=False)
-        log.info("The trial is finished, and publishes nothing. The full run: %s", projection)
+        log.info("The trial is finished, and publishes nothing.")
     elif same := _unchanged(run, due):
         before = same.version
         note = _other_counts(run.folder.plan(), same)
