@@ -25,8 +25,9 @@ WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"t
 
 
 @pytest.fixture
-def log(monkeypatch):
+def log(monkeypatch, caplog):
     """Our logger, as it is in a program that has not set it up."""
+    caplog.set_level(logging.WARNING)  # an earlier test may have imported Airflow, which lowers it
     log = logging.getLogger("tracemill")
     monkeypatch.setattr(log, "handlers", [])
     monkeypatch.setattr(log, "propagate", True)

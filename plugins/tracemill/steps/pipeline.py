@@ -68,11 +68,12 @@ def planned_run(
     """A new run that is staged and planned. This process holds the data set for it meanwhile."""
     with in_this_process(run_id := run_id or new_run_id()):
         run = prepare(recipe, run_id, connections, scheduled=scheduled, choices=choices)
-        with run.hold.kept(run.stop, then_release=True), closing(run.judge):
+        with run.hold.kept(run.stop, then_release=True):
             for source in recipe.sources:
                 perform(stage, run, source.label)
-            perform(plan, run)
-            yield run
+            with closing(run.judge):  # which knows the modes that staging has found
+                perform(plan, run)
+                yield run
 
 
 def finish_early(run: Run) -> Outcome:

@@ -44,6 +44,7 @@ def test_load_gives_the_rows_of_the_latest_version_or_of_a_named_one(project, pl
 
     project.prompts(questions(20)).run()
     caplog.set_level("INFO", "tracemill")
+    caplog.clear()
     assert tracemill.load(uri).to_list() == project.rows("data/train") != train
     assert tracemill.load(f"{uri}/{first}").to_list() == train
     fetched = len(open_version(uri).files("data/train")) - len(open_version(f"{uri}/{first}").files("data/train"))

@@ -103,8 +103,8 @@ class Checked(Result):
 def check(recipe: Recipe, connections: Connections) -> Checked:
     with _logged_warnings() as warnings:
         run = prepare(recipe, connections=connections, dry=True)
+        staged = [stage(run, source.label, logs_prompts=False) for source in run.recipe.sources]
         with closing(run.judge):
-            staged = [stage(run, source.label, logs_prompts=False) for source in run.recipe.sources]
             planned = plan(run)
         with closing(run.servers()) as servers:
             urls = [without_secrets(url) for url in servers.urls]

@@ -55,7 +55,7 @@ def write_version(run: Run, validation: Validation, name: str, jobs: Jobs, shard
     folder = VersionWriter(storage, run.version_folder(name), output)
     # These first. A link keeps its file's age, and `prune` takes a folder of old files for an abandoned one.
     rejected = [part for staged in run.staged() for part in staged.rejected_parts]
-    tables = (read_table(storage, part, REJECTED.names, may_lack_some=True) for part in rejected)
+    tables = (read_table(storage, part).select(REJECTED.names) for part in rejected)
     for number, table in enumerate(tables if rejected else [REJECTED.empty_table()]):
         folder.add(f"rejected/part-{number:05d}.parquet", to_parquet(table), len(table))
     for number, key in enumerate(run.folder.plan().duplicates):

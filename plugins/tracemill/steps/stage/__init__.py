@@ -23,7 +23,7 @@ from tracemill.wording import counted
 log = logging.getLogger(__name__)
 
 # Raise this when the same file would stage differently, so that sources are read again.
-_REVISION = 5
+_REVISION = 6
 _CHOSEN_BY_PLAN = {"limit", "tokens", "shuffle", "seed", "top_up", "up_to"}
 _USED_LATER = {"sampling", "template_kwargs", "grade", "keep_replies"}
 _WHOLE = "staged"  # the name of the document for a source that was read to its end, in order
