@@ -101,7 +101,8 @@ def train_drafter() -> None:
                 raise AirflowFailException(f"The target model takes {taken} GPUs and the drafter one. Add to gpus.")
             env = os.environ | {"CUDA_VISIBLE_DEVICES": gpus[taken]}
             with hidden_state_server(pulled.server, gpus[:taken], params["loading_seconds"]):
-                subprocess.run(["bash", "-e", "-c", pulled.script], cwd=output, env=env, check=True)
+                # A task's standard input is a socket, at which bash would read ~/.bashrc and get another PATH.
+                subprocess.run(["bash", "--norc", "-e", "-c", pulled.script], cwd=output, env=env, check=True)
         if pulled.why_not_served:
             print(f"The drafter is in {output}. {pulled.why_not_served}")
             return {}

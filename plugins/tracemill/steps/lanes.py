@@ -40,7 +40,7 @@ class _Taken(msgspec.Struct, frozen=True):
 
 def generate_task(run: Run, task: int, next_may_load: threading.Event | None = None) -> None:
     """Step: one of the plan's `tasks`, which is a chunk or a lane. See `generate`."""
-    if run.folder.plan().lanes:
+    if outlasting_outages(run, run.folder.plan).lanes:
         _Lane(run, task, next_may_load or threading.Event()).work()
     else:
         generate(run, task, next_may_load)
