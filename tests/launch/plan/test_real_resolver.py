@@ -159,13 +159,14 @@ def test_kimis_pool_is_the_one_that_a_user_has_reported(example):
     assert 170_000 < pool_of(fit.notes) <= 235_000
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     ("gpu", "servers", "flag", "more_ports"),
     [
-        not_in_ci("H100", 1, "--moe-runner-backend marlin", 0),
-        not_in_ci("H200", 2, "--moe-runner-backend marlin", 0),
+        ("H100", 1, "--moe-runner-backend marlin", 0),
+        ("H200", 2, "--moe-runner-backend marlin", 0),
         ("B200", 2, "--moe-a2a-backend megamoe", 2),
-        not_in_ci("RTX", 4, "--moe-runner-backend flashinfer_mxfp4", 0),
+        ("RTX", 4, "--moe-runner-backend flashinfer_mxfp4", 0),
     ],
 )
 def test_the_deepseek_example_starts_from_sglangs_command(example, gpu, servers, flag, more_ports):

@@ -9,6 +9,7 @@ from tracemill.dataset.tombstones import Forgotten
 from tracemill.model.messages import Message
 from tracemill.recipe import Source
 from tracemill.sources.rows import Row, column_name
+from tracemill.sources.shapes.script import MOST_PROMPT_CHARS
 
 _MAY_BE_SECRET = re.compile("header|auth(?!or$)|cookie|password|secret|key$|token$")
 
@@ -19,7 +20,10 @@ def traces_of(row: Row, source_id: str, source: Source, forgotten: Forgotten) ->
     A forgotten text may be a label that many rows have. So another row with that text is listed, but leaves no text.
     """
     ignored = set(map(column_name, source.ignore_columns))
-    texts = [_storable(text) for text in _texts(row.values, "", ignored, with_system=True)]
+    texts = list(_texts(row.values, "", ignored, with_system=True))
+    if sum(map(len, texts)) > MOST_PROMPT_CHARS:  # a file of such rows must be refused quickly
+        return {"source_id": _storable(source_id), "row": None, "texts": [], "text": ""}
+    texts = list(map(_storable, texts))
     mark = origins.row_mark(row.values) if row.values else None
     # Any cell but a system prompt may be the question. As turns of a longer conversation, no short one counts.
     asked = map(_storable, _texts(row.values, "", ignored, with_system=False))
