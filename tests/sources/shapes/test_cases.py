@@ -361,7 +361,10 @@ def test_check_the_log_and_the_manifest_account_for_each_column_and_show_each_sh
     row = {"question": "Q", "context": "It is so.", "answer": "A", "level": 1, "mood": "calm", "spare": 1}
     project.prompts([row, {"messages": said(("user", "Hi"))}])
     project.set(sources=[{"path": "set.jsonl", "ignore_columns": ["spare"]}])
-    account = "prompt: question, context, messages; answer: answer; label: level; ignored: spare; unused: mood"
+    account = (
+        "in the prompt: question, context, messages; as the answer: answer; as labels: level; "
+        "ignored: spare; unused: mood"
+    )
     output = cli("check", project.path)
     assert output.count(account) == output.count("It is so.") == 1
     assert "(question, " in output and "(messages, " in output

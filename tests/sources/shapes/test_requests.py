@@ -312,7 +312,7 @@ def test_check_and_the_manifest_account_for_a_requests_fields_and_tell_whose_sam
     project.prompts([batch(temperature=0.123, max_tokens=1, response_format={"type": "json_object"}, mood="calm")])
     project.set(sources=[{"path": "set.jsonl", "ignore_columns": ["body.response_format"]}])
     account = (
-        "prompt: body.messages; label: url, body.model, body.temperature, body.max_tokens; "
+        "in the prompt: body.messages; as labels: url, body.model, body.temperature, body.max_tokens; "
         "ignored: body.response_format; unused: body.mood"
     )
     note = (

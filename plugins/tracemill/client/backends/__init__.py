@@ -1,12 +1,13 @@
 """How to talk to each kind of server."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from tracemill.client.backends.base import Backend, model_cards
 from tracemill.client.backends.disaggregated import Disaggregated
-from tracemill.client.backends.faults import patiently
-from tracemill.client.backends.http import Http
+from tracemill.client.backends.faults import Silent, patiently
+from tracemill.client.backends.http import QUICK, Http
 from tracemill.client.backends.router import Router
 from tracemill.client.backends.sglang import Sglang
 from tracemill.client.backends.vllm import Vllm
@@ -24,7 +25,16 @@ async def connect(address: Address) -> AsyncIterator[Backend]:
         if behind:
             yield Disaggregated(http, [(side.role, Sglang(h)) for side, h in zip(address.sides, behind, strict=True)])
         else:
-            yield await patiently(lambda: _recognised(http))
+            yield await _greeted(http)
+
+
+async def _greeted(http: Http) -> Backend:
+    """All tries share one time limit. Listing its models is no work for a server, so one that is busy answers too."""
+    try:
+        async with asyncio.timeout(QUICK):
+            return await patiently(lambda: _recognised(http))
+    except TimeoutError:
+        raise Silent from None
 
 
 async def _recognised(http: Http) -> Backend:

@@ -32,6 +32,11 @@ class NeverConnected(Disconnected):
     """The request did not reach the server, so it can't have harmed it."""
 
 
+class Silent(Disconnected):
+    def __init__(self) -> None:
+        super().__init__("it takes the connection, but does not answer")
+
+
 class Corrupt(Fault):
     """The server has sent ids that can't be trusted, so the reply that they are part of must not go on."""
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import aiohttp
 import msgspec
 
-from tracemill.client.backends.faults import Busy, Disconnected, Fault, NeverConnected, Refused, error_for
+from tracemill.client.backends.faults import Busy, Disconnected, Fault, NeverConnected, Refused, Silent, error_for
 
 QUICK = 30.0  # seconds for a question that needs no generation
 
@@ -96,7 +96,7 @@ def _fault(error: Exception) -> Fault:
     if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
         return NeverConnected(f"cannot connect ({getattr(error, 'strerror', None) or 'timed out'})")
     if isinstance(error, TimeoutError):
-        return Disconnected("it takes the connection, but does not answer")
+        return Silent()
     return Disconnected(f"the connection broke ({type(error).__name__})")
 
 

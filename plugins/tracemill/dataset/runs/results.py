@@ -23,6 +23,15 @@ class Example(msgspec.Struct, frozen=True):
     gist: int | None = None
 
 
+_USES = {
+    "prompt": "in the prompt",
+    "answer": "as the answer",
+    "label": "as labels",
+    "ignored": "ignored",
+    "unused": "unused",
+}
+
+
 class SourceReading(msgspec.Struct, frozen=True):
     """How a source was read, for people to check."""
 
@@ -35,9 +44,8 @@ class SourceReading(msgspec.Struct, frozen=True):
     @property
     def account(self) -> str:
         """The columns by their use, on one line."""
-        uses = ("prompt", "answer", "label", "ignored", "unused")
-        named = {use: [name[:40] for name, own in self.columns.items() if own == use] for use in uses}
-        return "; ".join(f"{use}: {', '.join(names)}" for use, names in named.items() if names)
+        named = {use: [name[:40] for name, own in self.columns.items() if own == use] for use in _USES}
+        return "; ".join(f"{_USES[use]}: {', '.join(names)}" for use, names in named.items() if names)
 
 
 class Staged(msgspec.Struct, frozen=True):

@@ -141,7 +141,7 @@ def _report(source: Source, staged: Staged, cached: bool) -> None:
 
 
 def _log_prompts(staged: Staged) -> None:
-    log.info("%s: columns: %s", staged.source, staged.reading.account)
+    log.info("%s: columns %s", staged.source, staged.reading.account)
     for shape, example in staged.reading.examples.items():
         cut = "..." if len(example.text) > _LOGGED_CHARS else ""
         log.info("%s: a prompt of the shape %s: %s%r", staged.source, shape, cut, example.text[-_LOGGED_CHARS:])
