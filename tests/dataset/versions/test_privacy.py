@@ -3,13 +3,16 @@
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
 from tests.support.project import Project, cli
 from tests.support.stored import stored_text
 from tracemill import pull
+from tracemill.dataset.forgetting import forget
 from tracemill.dataset.versions.privacy import Privacy
 from tracemill.recipe import Recipe
-from tracemill.storage import open_storage
+from tracemill.recipe.connections import Connections
+from tracemill.storage import documents, open_storage
 
 
 def test_a_version_that_was_made_in_a_home_folder_does_not_name_it_and_still_works(tmp_path, model, serve, monkeypatch):
@@ -33,3 +36,14 @@ def test_a_published_recipe_names_no_host_or_login_and_is_still_a_recipe(project
     assert not any(word in str(published) for word in ("zeb", "gpu9", "lab-7"))
     assert Privacy(recipe.stored()).text("http://gpu9.lab:30000 is down") == "http://***:30000 is down"
     assert Recipe.model_validate(published).server.launch.model_path == "/scratch/$USER/qwen"
+
+
+def test_a_version_whose_mount_has_become_a_bare_tilde_can_be_amended(project):
+    folder = project.prompts([{"id": name, "prompt": f"Who is {name}?"} for name in ("a", "b")]).run().folder
+    launch = {"image": "sglang:1", "mounts": ["/home/zeb"]}
+    launched = Recipe.model_validate(project.recipe.stored() | {"server": {"launch": launch}})
+    published = Privacy(launched.stored()).recipe(launched.public())
+    assert published["server"]["launch"]["mounts"] == ["~"]
+    documents.write(project.storage, f"{folder}/manifest.json", replace(project.manifest, recipe=published))
+    list(forget(project.recipe, Connections(), None, ["a"], apply=True))
+    assert [row["source_id"] for row in project.rows()] == ["b"]

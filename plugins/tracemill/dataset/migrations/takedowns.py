@@ -25,7 +25,7 @@ from tracemill.digest import digest
 from tracemill.model.messages import Message
 from tracemill.model.words import normalized, words_of
 from tracemill.recipe import Recipe
-from tracemill.recipe.sources import Replace
+from tracemill.recipe.sources import Replace, Source
 from tracemill.storage import Storage
 from tracemill.storage.tables import read_table, values
 
@@ -46,11 +46,12 @@ class UnmarkedPrompts:
         self._templates: dict[str, set[tuple[str, ...]]] = defaultdict(set)
         runs = filter(None, (read_settings(RunFolder(storage, run)) for run in storage.folders(RUNS)))
         stored = [settings.recipe for settings in runs] + [version.manifest.recipe for version in versions]
-        for each in (recipe, *map(Recipe.model_validate, stored)):
-            for source in each.sources:
-                if isinstance(source.system, Replace):
-                    self._systems[source.label].add(source.system.replace)
-                self._templates[source.label].add(tuple(template_words(source.template)))
+        # Only the sources, since a manifest's recipe has been made private, and may no longer be valid as a whole.
+        earlier = (Source.model_validate(source) for each in stored for source in each["sources"])
+        for source in (*recipe.sources, *earlier):
+            if isinstance(source.system, Replace):
+                self._systems[source.label].add(source.system.replace)
+            self._templates[source.label].add(tuple(template_words(source.template)))
 
     def completed(self, origins: pa.Table, key: str) -> pa.Table:
         """`origins`, as they were read from the staged file at `key`; or if that has no marks, guessed origins."""

@@ -12,7 +12,7 @@ def full_recipe(manifest: Manifest) -> dict[str, Any]:
     """The version's recipe, with the default of each key that its release did not have."""
     try:
         return Recipe.model_validate(manifest.recipe).stored()
-    except pydantic.ValidationError:  # a newer release has keys that we don't
+    except pydantic.ValidationError:  # a newer release has keys that we don't, or a value has been made private
         return manifest.recipe
 
 
