@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import msgspec
 import pytest
 
-from tests.support.pages import text_in
+from tests.support.pages import printed, text_in
 from tests.support.project import questions, wait_for
+from tracemill.dataset.forgetting import forget
 from tracemill.dataset.runs.closing import close_run
 from tracemill.dataset.runs.progress import ChunkProgress, ServerState
 from tracemill.dataset.runs.results import Projection
@@ -16,6 +17,7 @@ from tracemill.errors import FatalError
 from tracemill.model.families import FAMILIES
 from tracemill.quality.checks import CHECKS
 from tracemill.recipe import names
+from tracemill.recipe.connections import Connections
 from tracemill.recipe.edits import Edits, edits_since
 from tracemill.recipe.form import apply_form
 from tracemill.steps.generate import generate
@@ -91,6 +93,48 @@ def test_a_run_that_would_fail_its_gates_again_gets_only_a_new_run(project, serv
     assert offered(run) == [NEW]
 
 
+def test_publishing_is_not_offered_when_the_finished_rows_are_over_a_gate(project, server):
+    run = begun(project, chunks=1)
+    server.b.always = "unclosed"
+    generate(run, 1)
+    assert offered(run) == [RETRY, NEW]
+    with pytest.raises(FatalError, match="max_quarantined"):
+        stopped(run)
+
+
+def test_after_forget_no_run_is_retried_and_status_tells_of_the_withdrawal(project):
+    def take_down(row):
+        list(forget(project.recipe, Connections(), None, [row], apply=True))
+
+    project.prompts([{"id": f"q{n}", "prompt": question} for n, question in enumerate(questions(3))]).run()
+    take_down("q0")
+    status = printed("status", project.path)
+    assert "Outcome: published" in status and "withdrawn" in status and "Staged" not in status
+    run = project.set(sampling={"seed": 1}).planned()
+    run.hold.release()
+    take_down("q1")
+    assert offered(run) == [NEW]
+
+
+def test_status_shows_a_trial_under_way_rather_than_a_run_that_has_died(project):
+    dead = begun(project, chunks=0)
+    trial = prepare(project.recipe, choices=apply_form(project.recipe, {"trial_rows": 2})[1])
+    assert f"trial {trial.id}" in printed("status", project.path)
+    trial.hold.release()
+    assert f"run {dead.id}" in printed("status", project.path)
+
+
+def test_a_version_that_holds_a_source_back_says_that_another_run_has_to_generate_it(project):
+    project.prompts(["Later"], "later.jsonl").set(sources=[{"path": "set.jsonl"}, {"path": "later.jsonl"}])
+    recipe, choices = apply_form(project.recipe, {"generate_only": ["set"]})
+    run = prepare(recipe, choices=choices)
+    for label in ("set", "later"):
+        stage(run, label)
+    plan(run)
+    generate(run, 0)
+    assert "1 prompt is still to generate. A run that generates all sources goes on" in stopped(run)
+
+
 def test_an_edited_recipe_gets_a_new_run_in_place_of_a_retry(project):
     form = {"temperature": "0.5"}
     run = begun(project, chunks=1, **form)
@@ -126,6 +170,7 @@ def test_a_stopped_trial_says_so_and_projects_nothing(project):
     assert offered(run, ["stop"], over=False) == ["Stop the trial"] and offered(run) == [RETRY, NEW]
     page = stopped(run)
     assert "Trial stopped early : it was told to. The trial has 4 prompts left" in page and "projected" not in page
+    assert "The trial was stopped early. The trial has 4 prompts left" in printed("status", project.path)
     assert run.folder.read("projection.json", Projection) is None and offered(run, ["new"]) == [NEW]
     run.folder.write("projection.json", Projection(8, 100, 0, 1, None, {}))  # as the last release did
     assert read_run_status(run.folder, run.settings).projection is None

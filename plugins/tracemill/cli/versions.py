@@ -237,7 +237,8 @@ def print_summary(manifest: Manifest, trial: bool) -> None:
         say(f"Rows from other tools: {statistics.imported:,} imported, {statistics.retokenized:,} retokenized")
     if manifest.partial:
         pending = counted(manifest.counts.pending, "prompt is", "prompts are")
-        say(f"This version is partial: {pending} still to generate.", "yellow")
+        what = "The trial was stopped early" if trial else "This version is partial"
+        say(f"{what}: {pending} still to generate.", "yellow")
     if manifest.length_bias:
         say(manifest.length_bias, "yellow")
     if manifest.spending:

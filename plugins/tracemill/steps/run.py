@@ -177,6 +177,12 @@ def perform(step: Callable[Concatenate[Run, P], R], run: Run, *arguments: P.args
         return step(run, *arguments, **options)
 
 
+def trial_under_way(storage: Storage, connections: Connections) -> Run | None:
+    holder = live_holder(storage, trial=True)
+    settings = read_settings(RunFolder(storage, holder.name)) if holder else None
+    return Run(storage, settings, connections) if settings else None
+
+
 def current_run(storage: Storage, connections: Connections) -> Run | None:
     """The run that `status` and `finish` mean: a full one that has not ended, else whichever began last."""
     notes = DatasetState(storage).notes()

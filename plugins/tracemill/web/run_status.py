@@ -132,6 +132,9 @@ class RunStatus:
         left = f"{counted(self.pending, 'prompt is', 'prompts are')} still to generate."
         overrides = self.settings.overrides
         own = ", ".join(f"{name} {overrides[name][1]}" for name in (*SAMPLING, "refresh") if name in overrides)
+        if self.plan and any(self.plan.held_back.values()):
+            same = f", with {own}," if own else ""
+            return f"{left} A run that generates all sources{same} goes on from here."
         if own:
             return f"{left} Only a run with {own} goes on from here, and the recipe has other values."
         return f"{left} The next run with these settings goes on from here."

@@ -22,7 +22,9 @@ _RETRY = Button(
     "Retry what failed",
     "The failed chunks and tasks run again, with this run's settings. Only missing replies are generated.",
 )
-_STOP_AND_PUBLISH = Button("stop", "Stop and publish", f"{_ENDS} It publishes the rows that are finished.")
+_STOP_AND_PUBLISH = Button(
+    "stop", "Stop and publish", f"{_ENDS} It publishes the finished rows, if they pass the gates."
+)
 _STOP = Button("stop", "Stop", f"{_ENDS} Unless it has a finished row by then, it publishes nothing and fails.")
 _STOP_TRIAL = Button("stop", "Stop the trial", f"{_ENDS} Its replies are kept, but it makes no projection.")
 _PUBLISH = Button("stop", "Publish what is finished", "The finished rows are published, and nothing is generated.")
@@ -59,7 +61,8 @@ def _stop(status: RunStatus) -> Button | None:
         return None if status.over else _STOP_TRIAL
     if not status.over:
         return _STOP_AND_PUBLISH if _has_sound_rows(status) else _STOP
-    return _PUBLISH if _has_sound_rows(status) and not _is_dead_end(status) else None
+    can_publish = _has_sound_rows(status) and not _is_dead_end(status) and not _is_over_a_gate(status)
+    return _PUBLISH if can_publish else None
 
 
 def _new_run(status: RunStatus, edits: Edits) -> Button | None:
@@ -75,8 +78,26 @@ def _has_sound_rows(status: RunStatus) -> bool:
     return bool(of_earlier_runs or (of_this_run and status.kept_share))
 
 
+def _is_over_a_gate(status: RunStatus) -> bool:
+    """Whether one check alone fails more of the finished replies than a version may have."""
+    gates = status.recipe.validation
+    if gates.resamples:  # a reply that has failed may have been replaced
+        return False
+    replies = max(status.overall.done, sum(bar.replies for bar in status.lengths.get("Answer", ())))
+    for check, count in status.faults.items():
+        if check in ("truncated", "repetition"):
+            share = gates.max_truncated if check == "truncated" else max(gates.max_truncated, gates.max_quarantined)
+        else:
+            share = {"keep": 1, "quarantine": gates.max_quarantined, "fail": 0}[gates.policy(check)]
+        if count > share * replies:
+            return True
+    return False
+
+
 def _is_dead_end(status: RunStatus) -> bool:
     """Whether the run would fail again in the same way, whichever of its tasks were cleared."""
+    if status.over and status.closed and status.plan is None:  # as after `forget`
+        return True
     validation = status.validation
     if validation and validation.failures and (status.closed or not validation.total.pending):
         return True  # it has nothing more to generate, and its gates stay as they are

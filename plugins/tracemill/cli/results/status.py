@@ -7,10 +7,11 @@ from tracemill.cli.results import Result
 from tracemill.cli.results.ran import print_cost
 from tracemill.cli.terminal import say
 from tracemill.cli.tune import print_tuning
-from tracemill.dataset.runs.figures import duration
+from tracemill.dataset.runs.figures import duration, roughly
+from tracemill.dataset.runs.usage import Cost
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
-from tracemill.steps.run import current_run
+from tracemill.steps.run import current_run, trial_under_way
 from tracemill.storage import open_storage
 from tracemill.web.run_status import Phase, Progress, RunStatus, read_run_status
 from tracemill.wording import counted
@@ -36,6 +37,7 @@ class Status(Result):
     tokens: int = 0
     tokens_per_second: float = 0
     seconds_left: float | None = None
+    cost: Cost | None = None
     waits: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     outcome: str | None = None
@@ -52,14 +54,19 @@ class Status(Result):
         say(f"{self.name}, {kind} {self.run}, started {self.started:%Y-%m-%d %H:%M} UTC", "bold")
         has_ended = now.phase in (Phase.FINISHED, Phase.STOPPED, Phase.FAILED)
         advice = " Run it again to go on from what is stored." if now.phase is Phase.STOPPED else ""
-        say(f"The {kind} {'has' if has_ended else 'is'} {self.phase}.{advice}")
-        if now.plan is None:
+        if self.trial and now.outcome and now.pending:
+            say(f"The trial was stopped early. {now.outcome.note}", "yellow")
+        else:
+            say(f"The {kind} {'has' if has_ended else 'is'} {self.phase}.{advice}")
+        if now.plan:
+            _print_progress(now)
+            _print_servers(now)
+        elif not has_ended:
             say(f"Staged: {now.staged} of {counted(len(now.recipe.sources), 'source')}.")
-            return
-        _print_progress(now)
-        _print_servers(now)
         if self.outcome:
-            say(f"Outcome: {self.outcome}, in {self.uri}", "green")
+            say(f"Outcome: {self.outcome}, in {self.uri}")
+        if now.damage:
+            say(now.damage, "yellow")
         for error in self.errors:
             say(error, "red")
         print_cost(now.cost, now.projection)
@@ -72,6 +79,8 @@ def status(recipe: Recipe, connections: Connections) -> Status:
     if run is None:
         return Status(recipe.name)
     now = read_run_status(run.folder, run.settings)
+    if now.over and (trial := trial_under_way(run.storage, connections)):
+        run, now = trial, read_run_status(trial.folder, trial.settings)
     outcome = now.outcome
     return Status(
         name=recipe.name,
@@ -85,6 +94,7 @@ def status(recipe: Recipe, connections: Connections) -> Status:
         tokens=now.tokens,
         tokens_per_second=now.tokens_per_second,
         seconds_left=now.overall.seconds_left,
+        cost=now.cost,
         waits=now.waits,
         errors=[] if outcome else now.errors,
         outcome=outcome.kind if outcome else None,
@@ -98,7 +108,7 @@ def _print_progress(now: RunStatus) -> None:
     chunks = f"{now.chunks_done} of {counted(len(now.chunks), 'chunk')}"
     overall = f"{_how_far(now.overall)}; {chunks}; {counted(now.tokens, 'token')}"
     if now.tokens_per_second:
-        overall += f", {now.tokens_per_second:,.0f} tokens/s"
+        overall += f", {roughly(now.tokens_per_second)} tokens/s"
     say(overall)
     for source in now.sources:
         say(f"  {source.label}: {_how_far(source)}")

@@ -13,7 +13,8 @@ from tracemill.dataset.forgetting.sightings import all_sightings, distinct, havi
 from tracemill.dataset.journal import unfinished
 from tracemill.dataset.migrations.takedowns import UnmarkedPrompts
 from tracemill.dataset.origins import remove_origins
-from tracemill.dataset.runs.folder import RUNS
+from tracemill.dataset.runs.closing import close_run
+from tracemill.dataset.runs.folder import RUNS, RunFolder
 from tracemill.dataset.state import DATASET
 from tracemill.dataset.tombstones import read_forgotten, store_forgotten
 from tracemill.dataset.versions.load import unload
@@ -27,7 +28,7 @@ from tracemill.storage.dry import DryStorage
 from tracemill.storage.hold import runs_kept_out
 from tracemill.wording import counted
 
-_WITHOUT_PROMPTS = ("settings.json", "outcome.json", "announced-")  # of a run's files
+_WITHOUT_PROMPTS = ("settings.json", "outcome.json", "closed.json", "announced-")  # of a run's files
 
 
 def forget(
@@ -95,6 +96,7 @@ def _forget(
         replies.remove()
         unfinished.keep_only(storage, distinct(survivors, "conversation"))
         remove_origins(storage, forgotten.conversations)
+        _close_unfinished_runs(storage)
         storage.delete(leftovers)
         unload(storage)
         storage.sweep()
@@ -136,6 +138,13 @@ def _account(amendment: Amendment, heir: str | None, apply: bool) -> str:
 
 def _counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def _close_unfinished_runs(storage: Storage) -> None:
+    """They lose their plans with the leftovers, so none of them can be tried again."""
+    for run in (RunFolder(storage, name) for name in storage.folders(RUNS)):
+        if not storage.exists(run.key("outcome.json")):
+            close_run(run, "`tracemill forget` has removed its plan")
 
 
 def _leftovers(storage: Storage) -> list[str]:
