@@ -30,7 +30,7 @@ _TELL_SECONDS = 10
 
 
 def start_server(run: Run) -> None:
-    to_score = _imports_to_score(run)
+    to_score = imports_to_score(run)
     if not run.folder.plan().chunks and not to_score:
         log.info("Nothing to generate, so no server is needed.")
         return
@@ -55,7 +55,7 @@ def start_server(run: Run) -> None:
         reset_breaker(run.folder)
 
 
-def _imports_to_score(run: Run) -> list[Session]:
+def imports_to_score(run: Run) -> list[Session]:
     """Those that this run could publish, and that no server has passed yet."""
     all_rules = run.rules(run.folder.plan().mendable).values()
     ours = {key for rules in all_rules for keys in rules.settings_keys.values() for key in keys}

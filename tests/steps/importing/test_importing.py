@@ -16,12 +16,15 @@ from tracemill.client.authorship import compare, surprises
 from tracemill.dataset import imports, journal, makers
 from tracemill.dataset.forgetting import forget
 from tracemill.dataset.prune import prune
+from tracemill.dataset.runs.results import Projection
+from tracemill.dataset.versions.public import public_manifest
 from tracemill.dataset.versions.reader import open_version
 from tracemill.errors import FatalError, UsageError
 from tracemill.recipe import load_recipe
 from tracemill.recipe.connections import Connections
 from tracemill.steps.importing import import_replies
 from tracemill.steps.pipeline import conclude, run_recipe
+from tracemill.steps.run import current_run
 from tracemill.storage import open_storage
 from tracemill.storage.hold import Hold
 
@@ -90,6 +93,8 @@ def test_old_replies_are_published_beside_new_ones_and_are_not_paid_for(project,
     version = open_version(project.recipe.uri)
     card = version.read(version.files("README.md")[0]).decode()
     assert "with their exact ids: 2" in card and f"a sample of `{session}`" in card
+
+    assert "old.jsonl" in str(manifest) and "old.jsonl" not in str(public_manifest(manifest))
 
     assert "its 3 generations" in cli("discard", session)
     project.run()
@@ -442,3 +447,24 @@ def test_imported_replies_count_towards_a_target_in_tokens(project, server, ids)
     take(project, rows, apply=True)
     project.run()
     assert list(origins(project).values()) == ["imported"] * 3 and not server.requests
+
+
+def test_a_source_is_read_as_far_as_its_imported_replies_though_less_of_it_was_staged(project, ids, monkeypatch):
+    monkeypatch.setattr("tracemill.steps.stage.stager.LEAST_ROWS", 0)
+    monkeypatch.setattr("tracemill.steps.stage.extent._LEAST_STEP", 4)
+    limited = [{"path": "set.jsonl", "limit": 3}]
+    run_recipe(project.prompts(questions(50)).set(sources=limited).recipe, trial=1)
+    take(project.set(sources=[{"path": "set.jsonl"}]), [ids("Question 30"), ids("Question 49")], apply=True)
+    project.set(sources=limited).run()
+    assert sorted(origins(project).values()) == ["generated", "imported", "imported"]
+
+
+def test_a_trial_of_a_target_times_new_replies_and_leaves_the_imported_tokens_out(project, server, ids, monkeypatch):
+    timed = []
+    monkeypatch.setattr("tracemill.steps.publish.projection.likely_hours", lambda _, *tokens: timed.extend(tokens))
+    rows = [ids(question) for question in questions(10)]
+    project.prompts(questions(500)).set(sources=[{"path": "set.jsonl", "tokens": 2000}])
+    tokens = take(project, rows, apply=True).tokens
+    run_recipe(project.recipe, trial=4)
+    projection = current_run(project.storage, Connections()).folder.read("projection.json", Projection)
+    assert len(server.requests) == 4 and timed == pytest.approx([projection.tokens - tokens] * 2, abs=1)

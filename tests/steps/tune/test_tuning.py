@@ -19,7 +19,7 @@ from tests.support.scripted import load_tokenizer
 from tracemill.client.pool.endpoint import Endpoint
 from tracemill.dataset.runs.closing import close_run
 from tracemill.dataset.runs.progress import all_progress, usage_of
-from tracemill.dataset.runs.tuning import TUNING, Setting, Tuning
+from tracemill.dataset.runs.tuning import TUNING, Setting, Try, Tuning
 from tracemill.dataset.runs.usage import Limit
 from tracemill.errors import Stopped, TracemillError, UsageError
 from tracemill.launch.agent.folder import ServerFolder
@@ -34,6 +34,7 @@ from tracemill.steps.stage import stage
 from tracemill.steps.tune import tune, tune_recipe
 from tracemill.steps.tune.room import need_beyond
 from tracemill.steps.tune.starts import Starts
+from tracemill.steps.tune.stint import Stint
 from tracemill.web.run_page import render_report
 from tracemill.web.run_status import read_run_status
 
@@ -282,6 +283,18 @@ def test_too_few_prompts_are_generated_and_compare_nothing(launched):
     assert '"best": null' in said and "No setting was measured: too few prompts are left" in said
     assert "every prompt has its reply" in cli("tune", project.path, status=1)
     assert len(project.starts()) == 1
+
+
+def test_a_try_waits_through_the_first_rounds_of_a_target_for_one_that_fills_the_server(launched):
+    project = launched(max_running_requests=12)
+    project.prompts(questions(400, "[long]")).set(sources=[{"path": "set.jsonl", "tokens": 30_000}])
+    run = from_the_form(project.set(sampling={"max_new_tokens": 8000}))
+    assert run.folder.plan().sources["set"].selected == 8
+    try:
+        measured = Stint(run, Try(1, Setting()), None, slice_seconds=0.25, deadline=0).result()
+    finally:
+        run.release_servers()
+    assert not measured.failure and measured.limit is Limit.SLOTS
 
 
 def test_the_recipes_own_setting_has_to_start(launched):

@@ -12,6 +12,7 @@ class Target(msgspec.Struct, frozen=True):
     shortfall: str | None = None  # why it ends with fewer tokens
     needed: int | None = None  # prompts; None until its replies tell
     available: int | None = None  # the most prompts that it could take; None if it has rows that are not read yet
+    imported: int = 0  # of the published tokens
     # While it is open, in prompts:
     begun: int = 0  # those with a stored reply, whether it takes them for now or not
     at_most: int = 0  # that it could take of those that are read

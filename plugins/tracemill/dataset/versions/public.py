@@ -60,7 +60,8 @@ def _public_session(session: Session) -> Session:
     """What the card's cautions and the trainers' commands take from a session."""
     flags = {name: value for name, value in (session.server.flags or {}).items() if name in _OF_THE_FLAGS}
     server = ServerInfo(session.server.backend, names=(), version=session.server.version, flags=flags)
-    kept = replace(session, url="", server=server, preflight=[], image=None)
+    imported = session.imported and replace(session.imported, files=[])
+    kept = replace(session, url="", server=server, preflight=[], image=None, imported=imported)
     return msgspec.convert(_without_places(msgspec.to_builtins(kept)), Session)
 
 

@@ -60,7 +60,8 @@ def select(
         # The same prompt in another mode gives other replies, so it is no duplicate.
         identity ^= np.uint64(int(mode_tag(source)[:16] or "0", 16))
 
-        is_paid = among(exact, replies.filter(pc.equal(replies["source"], source.label))["conversation"].to_numpy())
+        own_replies = replies.filter(pc.equal(replies["source"], source.label))
+        is_paid = among(exact, own_replies["conversation"].to_numpy())
         if targets and source.tokens:
             is_paid |= targets.interrupted(source.label, exact, is_paid)
         order = _by_preference(source, staged, exact, is_paid)
@@ -91,7 +92,10 @@ def select(
 
         if settings.trial:  # a sample of the full run's prompts, so that none of it is wasted
             filtered["trial"] = max(0, len(chosen) - settings.trial)
-            if not source.tokens:  # else only the first are sure to be taken
+            if source.tokens:  # only its first are sure to be taken, and an imported reply tells nothing of the pace
+                imported = own_replies.filter(pc.less(own_replies["paid_tokens"], own_replies["output_tokens"]))
+                chosen = chosen[np.argsort(among(exact[chosen], imported["conversation"].to_numpy()), kind="stable")]
+            else:
                 chosen = chosen[np.argsort(seeded_order(exact[chosen], "trial"))]
             chosen = chosen[: settings.trial]
         selection.counts[source.label] = InputCounts(

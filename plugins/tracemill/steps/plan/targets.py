@@ -45,6 +45,7 @@ class _Tally:
 
     tokens: list[float] = field(default_factory=list)  # that each publishes; NaN while it is unfinished
     total: int = 0
+    imported: int = 0  # of the total
     unfinished: int = 0
     turns: int = 0
     begun: int = 0  # those with any stored reply
@@ -133,6 +134,7 @@ class Targets:
             self.by_source[label] = Target(
                 tokens=source.tokens,
                 published=tally.total,
+                imported=tally.imported,
                 open=True,
                 needed=needed,
                 available=available,
@@ -141,7 +143,9 @@ class Targets:
                 to_read=2 * max(wanted, staged.prompts) if reads_on else 0,
             )
             return min(max(take, settings.trial or 0), at_most)
-        self.by_source[label] = Target(source.tokens, tally.total, needed=take, available=take, shortfall=shortfall)
+        self.by_source[label] = Target(
+            source.tokens, tally.total, imported=tally.imported, needed=take, available=take, shortfall=shortfall
+        )
         return take
 
     @cached_property
@@ -202,7 +206,9 @@ class Targets:
         for sample, finished in enumerate(samples):
             made = self._rows.of(prompt, sample, finished, rules, low_score=sample in low, question=0)
             rows = proofs.applied_to(made.rows, finished.records)
-            tokens += sum(row.output_tokens for row in rows if not row.reasons and not row.low_score)
+            published = [row for row in rows if not row.reasons and not row.low_score]
+            tokens += sum(row.output_tokens for row in published)
+            tally.imported += sum(row.imported_tokens for row in published)
         tally.tokens.append(tokens)
         tally.total += tokens
 

@@ -55,7 +55,10 @@ def project(run: RunFolder, validation: Validation, manifest: Manifest) -> Proje
         is_fixed = target and seen.output_tokens * scale >= target.tokens  # then only its prompts are in doubt
         sampled.append((own["output_tokens_sum"].to_numpy().astype(np.float64), len(own) if is_fixed else prompts))
         tokens = round(seen.generated_tokens * scale)
-        imported += scale * rows.filter(pc.equal(rows["source"], name))["imported_tokens"].to_numpy().sum()
+        if target:  # whose trial passes over the imported replies
+            imported += min(tokens, target.imported)
+        else:
+            imported += scale * rows.filter(pc.equal(rows["source"], name))["imported_tokens"].to_numpy().sum()
         sources[name] = SourceProjection(prompts, tokens, truncated, likely_range(tokens, sampled[-1:]))
     tokens = sum(source.tokens for source in sources.values())
     least, most = likely_range(tokens, sampled)

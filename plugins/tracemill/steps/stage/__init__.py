@@ -3,8 +3,10 @@
 import logging
 from itertools import chain
 
+from tracemill.dataset.imports import is_import
 from tracemill.dataset.runs.closing import closed
 from tracemill.dataset.runs.results import Staged
+from tracemill.dataset.sessions import session_ids
 from tracemill.dataset.state import DatasetState
 from tracemill.dataset.tombstones import Forgotten, read_forgotten
 from tracemill.digest import digest
@@ -81,7 +83,8 @@ def _staged(run: Run, source: Source, limits: dict[str, int]) -> Staged:
     folder = f"work/staged/{label}/{_fingerprint(run, source, [located, *excluded], forgotten)}"
     notes = DatasetState(run.storage).notes()
     extent = extent_of(source, limits_to_read(run.recipe, run.settings.limits, notes) | limits, notes)
-    partial_name = f"part-{digest(extent, source.shuffle and source.seed)}"
+    imports = sorted(filter(is_import, session_ids(run.storage)))  # whose prompts may lie beyond what was read before
+    partial_name = f"part-{digest(extent, source.shuffle and source.seed, *imports)}"
 
     staged = _stored(run.storage, folder, partial_name) if extent else None
     staged = staged or _stored(run.storage, folder, _WHOLE)

@@ -106,7 +106,8 @@ class Gauge:
     def has_enough(self) -> bool:
         """It waits a while for the contexts to level off, since the rest of the run will have those."""
         slices = self.slices()
-        return len(self._whole_bins()) >= _MOST_SLICES or (len(slices) >= SLICES and is_level(slices))
+        supplied = [each for each in self._whole_bins() if not _lacks_prompts(each)]
+        return len(supplied) >= _MOST_SLICES or (len(slices) >= SLICES and is_level(slices))
 
     def slices(self) -> list[Slice]:
         slices: list[Slice] = []
@@ -122,7 +123,7 @@ class Gauge:
             return [_Bin(each.tokens, each.contexts, dict(each.limits), set(each.servers)) for each in bins]
 
     def _steady(self) -> list[_Bin]:
-        """Without the start, when the server reads the replies that it takes over, and without the run's drain."""
+        """Without the start, when the server reads the replies that it takes over, and without any drain."""
         bins = [each for each in self._whole_bins()[1:] if not _lacks_prompts(each)]
         while bins and (
             not bins[0].tokens

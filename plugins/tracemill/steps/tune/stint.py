@@ -13,7 +13,7 @@ from tracemill.dataset.sessions import Session
 from tracemill.errors import FatalError, Stopped, TracemillError
 from tracemill.steps.pipeline import generate_all
 from tracemill.steps.run import Observer, Run
-from tracemill.steps.serve import check_servers
+from tracemill.steps.serve import check_servers, imports_to_score
 from tracemill.steps.tune.comparison import SLICES, mean_of
 from tracemill.steps.tune.gauge import Gauge, is_level
 from tracemill.steps.tune.lines import with_setting
@@ -36,6 +36,7 @@ class Stint:
         self._blank = blank
         self._first = first
         self._deadline = deadline if first else float("inf")
+        self._plans_in_rounds = bool(run.folder.plan().lanes)  # so more prompts may follow a drain
         self.gauge = Gauge(slice_seconds)
         self.starts = Starts(is_first_try=first is None)
         self._observer = Observer(self.gauge.note, self.starts.note, piece_seconds=slice_seconds / _PIECES_IN_A_SLICE)
@@ -91,14 +92,15 @@ class Stint:
         """A crash ends the try at once. A second one would be held against the prompts in flight."""
         gauge = self.gauge
         has_failed = self.starts.has_crashed or self._has_lost_a_server
-        if has_failed or self._is_late or gauge.lacks_prompts or gauge.has_enough():
+        has_run_dry = gauge.lacks_prompts and not self._plans_in_rounds
+        if has_failed or self._is_late or has_run_dry or gauge.has_enough():
             gauge.end()
             self._observer.pause.set()
 
     def _serve(self, run: Run) -> None:
         began = time.monotonic()
         try:
-            sessions = check_servers(run, run.stop, all_of_them=True)
+            sessions = check_servers(run, run.stop, all_of_them=True, to_score=imports_to_score(run))
         finally:
             self._start_seconds = max(0, time.monotonic() - began - self.starts.waited)
         self._require_room(_room(sessions))
