@@ -68,7 +68,7 @@ def run_state(dag_id: str, run_id: str) -> RunState:
         ).all()
         tasks = session.execute(
             select(TaskInstance.task_id, TaskInstance.map_index, TaskInstance.state, TaskInstance.operator)
-            .add_columns(TaskInstance.rendered_map_index.label("label"))
+            .add_columns(TaskInstance.rendered_map_index.label("label"))  # type: ignore[attr-defined]  # a hybrid
             .where(TaskInstance.dag_id == dag_id, TaskInstance.run_id == run_id)
             .order_by(TaskInstance.end_date)
         ).all()

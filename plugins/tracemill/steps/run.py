@@ -179,7 +179,7 @@ def perform(step: Callable[Concatenate[Run, P], R], run: Run, *arguments: P.args
 
 def trial_under_way(storage: Storage, connections: Connections) -> Run | None:
     holder = live_holder(storage, trial=True)
-    settings = read_settings(RunFolder(storage, holder.name)) if holder else None
+    settings = read_settings(RunFolder(storage, holder.name)) if holder and holder.name else None
     return Run(storage, settings, connections) if settings else None
 
 
