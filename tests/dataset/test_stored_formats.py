@@ -202,3 +202,21 @@ def test_stored_listings_and_token_texts_are_what_this_release_would_make(sample
     assert read_table(version.storage, listing_key(shard)).to_pylist() == made and len(made) == 4
     row, texts = version.table(shard).to_pylist()[0], read_token_texts(version.storage, version.manifest.model["parts"])
     assert texts.pieces(row["input_ids"])[-2:] == [(row["content"], False), ("<|im_end|>", True)]
+
+
+def test_a_set_with_an_import_a_target_and_a_takedown_opens_whole_and_needs_no_server(sample):
+    shutil.copytree(Path(__file__).parents[1] / "data/format-1-imported", sample, dirs_exist_ok=True)
+    recipe = load_recipe(sample / "imported.yaml")  # its server is a closed port
+
+    def rows():
+        version = open_version(recipe.uri)
+        found = [row for file in version.files("data/") for row in version.table(file).to_pylist()]
+        return {row["source_id"]: (row["origin"], row["input_ids"]) for row in found}
+
+    stored = rows()
+    assert "6 published" in cli("verify", recipe.uri)
+    assert (stored["q4"][0], stored["q6"][0]) == ("retokenized", "imported") and "q5" not in stored
+    again = cli("import", sample / "imported.yaml", sample / "old.jsonl", "--sampling", "recipe", "--retokenize")
+    assert "Would take 0 of 3" in again
+    run_recipe(recipe)
+    assert rows() == stored
