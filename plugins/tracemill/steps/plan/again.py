@@ -45,7 +45,8 @@ def settle(run: Run) -> None:
     if plan.targets and not run.settings.trial:
         plan = _again(run, plan, finished=None)
         run.folder.write("plan.json", plan)
-        report({label: target for label, target in plan.targets.items() if not target.open}, plan.sources)
+        if plan.chunks:  # else the first plan has said the same
+            report({label: target for label, target in plan.targets.items() if not target.open}, plan.sources)
 
 
 def _again(run: Run, old: Plan, finished: set[int] | None) -> Plan:
