@@ -1,7 +1,6 @@
 """The `tracemill` command. Each command imports what it needs, so that `--help` is quick."""
 
 import gc
-import signal
 import sys
 from typing import Annotated
 
@@ -9,9 +8,9 @@ import typer
 
 import tracemill
 from tracemill.cli import browse, data, drafters, importing, runs, server, setup, tune, versions
+from tracemill.cli.signals import interrupt_on_signals
 from tracemill.cli.terminal import complain, show_log
 from tracemill.errors import Stopped, TracemillError
-from tracemill.storage.shutdown import give_up_on_storage_after
 
 app = typer.Typer(
     help="Token-exact reasoning traces from SGLang.",
@@ -43,17 +42,10 @@ def _options(
     pass
 
 
-def _interrupt(*_: object) -> None:
-    give_up_on_storage_after(2.5)
-    raise KeyboardInterrupt
-
-
 def main() -> None:
     gc.set_threshold(100_000)  # collect less often: imports and records make many objects, and few cycles
     show_log()
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # nohup's choice stands
-            signal.signal(number, _interrupt)
+    interrupt_on_signals()
     try:
         app()
     except TracemillError as error:
