@@ -29,10 +29,16 @@ def run_shown(run: RunFolder) -> Iterator[None]:
             with live_line(Phase.CHECKING.capitalize()) as show, _watched(run, show, is_due=lambda: True):
                 yield
         else:
-            with _watched(run, log.info, is_due=Seldom().is_due):
+            with _watched(run, _remind, is_due=Seldom().is_due):
                 yield
     finally:
         progress_log.disabled = False
+
+
+def _remind(line: str) -> None:
+    """The steps log their own news, so a line without figures is only a sign of life."""
+    activity = line.partition(" ")[0]
+    log.info("%s", f"Still {line[0].lower()}{line[1:]}" if activity.endswith("ing") else line)  # not "Generating:"
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from filelock import FileLock
 from tracemill import home, scratch
 from tracemill.dataset.migrations.columns import with_shard_columns
 from tracemill.dataset.records import DATA
+from tracemill.dataset.runs.figures import roughly
 from tracemill.dataset.runs.folder import RUNS
 from tracemill.dataset.state import DATASET
 from tracemill.dataset.versions.manifest import File
@@ -103,7 +104,7 @@ def _drop_stale(data_set: Storage, wanted: Sequence[File]) -> None:
 
 
 def _unpack(version: Version, file: File, folder: Path) -> None:
-    log.info("Loading %s of version %s (%.1f MB)", file.path, version.name, file.bytes / 1e6)
+    log.info("Loading %s of version %s (%s MB)", file.path, version.name, roughly(file.bytes / 1e6))
     try:
         with scratch.folder(folder) as temporary:
             version.download(file, temporary / "packed")

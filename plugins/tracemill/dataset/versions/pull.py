@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tracemill import scratch
+from tracemill.dataset.runs.figures import roughly
 from tracemill.dataset.versions.card import render_public_card
 from tracemill.dataset.versions.difference import rows_between
 from tracemill.dataset.versions.listing import listing
@@ -209,7 +210,7 @@ def _fill(folder: Path, version: Version, name: str, since: _Earlier | None) -> 
 def _download(version: Version, file: File, path: Path, within: Path) -> None:
     if not path.resolve().is_relative_to(within.resolve()):
         raise FatalError(f"The manifest in {version.uri} names a file outside its version: {file.path}.")
-    log.info("Downloading %s (%.1f MB)", file.path, file.bytes / 1e6)
+    log.info("Downloading %s (%s MB)", file.path, roughly(file.bytes / 1e6))
     path.parent.mkdir(parents=True, exist_ok=True)
     version.download(file, path)
 
