@@ -58,7 +58,8 @@ def test_speculated_tokens_have_the_distribution_of_plain_ones(tmp_path, smol, m
 
     key = cli("server", "key").strip()
     pairs = asyncio.run(drawn(opening, 2))
-    ((first, _),) = Counter(first for first, _ in pairs).most_common(1)
+    seconds = Counter(first for first, _ in set(pairs))  # after some first tokens, top_p leaves only one
+    ((first, _),) = Counter(first for first, _ in pairs if seconds[first] > 1).most_common(1)
     speculated = Counter(second for before, second in pairs if before == first)
     plain = Counter(token for (token,) in asyncio.run(drawn([*opening, first], 1)))
     print(speculated, plain)
