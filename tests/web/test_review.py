@@ -192,7 +192,7 @@ def test_every_page_of_a_released_data_set_opens(folder, tmp_path):
     storage = open_storage(str(shutil.copytree(folder, tmp_path / "set")))
     files = storage.list("")
     report = page(storage, **link_named(page(storage), "Report"))
-    stored = next(folder.glob("versions/*/report.html")).read_text()
+    stored = max(folder.glob("versions/*/report.html")).read_text()
     assert html.unescape(re.search('sandbox="allow-scripts" srcdoc="([^"]*)"', report)[1]) == stored
     links = listed(storage, version="latest")
     assert len(listed(storage, version="latest", order="most_score")) == len(links) > 0
