@@ -1,6 +1,7 @@
 """From a diff, an old link or a list to the rows, and back."""
 
 import html
+import json
 import re
 import shutil
 from pathlib import Path
@@ -198,5 +199,6 @@ def test_every_page_of_a_released_data_set_opens(folder, tmp_path):
     assert len(listed(storage, version="latest", order="most_score")) == len(links) > 0
     assert all(tokens_in(page(storage, **link)) for link in links if ": " not in link["row"])
     for gone in storage.list("withdrawn"):
-        assert len(listed(storage, version=Path(gone).stem)) == len(links)
+        heir = json.loads(storage.get(gone))["replaced_by"]
+        assert len(listed(storage, version=Path(gone).stem)) == len(listed(storage, version=heir)) > 0
     assert "0 rows added" in page(storage, view="diff", old="latest", new="latest") and storage.list("") == files
