@@ -26,15 +26,20 @@ class Master:
     def relayed(self, relay: str, otherwise: Sequence[str]) -> list[str]:
         """A command that starts the relay there, with $TRACEMILL_RELAY as its input, and connects to the relay's port.
 
-        Starting takes a session for a moment, so tasks take turns. If no session is free, `otherwise` is run here
-        instead, without the first line of input, which is the relay's token.
+        Starting takes a session for a moment, so tasks take turns. sshd may free one task's session only after the
+        next has asked, so a refusal is tried again. If no session is free even then, `otherwise` is run here instead,
+        without the first line of input, which is the relay's token.
         """
         lock = home.folder("places") / f"{digest(self.socket)}.lock"
         ssh = shlex.join(_ssh(self.socket))
         host = shlex.quote(self.host)
         script = f"""
-            port=$(printf '%s\\n' "$TRACEMILL_RELAY" | flock -o "$0" {ssh} -- {host} {shlex.quote(relay)})
-            status=$?
+            for pause in 0 1 2; do
+                sleep $pause
+                port=$(printf '%s\\n' "$TRACEMILL_RELAY" | flock -o "$0" {ssh} -- {host} {shlex.quote(relay)})
+                status=$?
+                [ $status = 255 ] || break
+            done
             case $status in
                 0) exec {ssh} -W "127.0.0.1:${{port##* }}" -- {host};;
                 255) read -r token; exec {shlex.join(otherwise)};;
