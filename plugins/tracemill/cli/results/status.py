@@ -64,7 +64,7 @@ class Status(Result):
         elif not has_ended:
             say(f"Staged: {now.staged} of {counted(len(now.recipe.sources), 'source')}.")
         if self.outcome:
-            say(f"Outcome: {self.outcome}, in {self.uri}")
+            say(f"Outcome: {self.outcome}, in {self.uri}", "green")
         if now.damage:
             say(now.damage, "yellow")
         for error in self.errors:

@@ -130,14 +130,10 @@ def _account(amendment: Amendment, heir: str | None, apply: bool) -> str:
         fate = f"and {heir} has its other rows"
     else:
         fate = "and written again without them"
-    holds = f"{_counted(len(rows), 'row')} of {_counted(prompts, 'prompt')}" if rows else "a quotation in its manifest"
+    holds = f"{counted(len(rows), 'row')} of {counted(prompts, 'prompt')}" if rows else "a quotation in its manifest"
     if amendment.rejected and not rows:
-        holds = _counted(len(amendment.rejected), "rejected row")
+        holds = counted(len(amendment.rejected), "rejected row")
     return f"Version {amendment.version.name} has {holds}. It {'is' if apply else 'would be'} withdrawn, {fate}."
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _close_unfinished_runs(storage: Storage) -> None:

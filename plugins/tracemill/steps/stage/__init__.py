@@ -83,7 +83,8 @@ def _staged(run: Run, source: Source, limits: dict[str, int]) -> Staged:
     folder = f"work/staged/{label}/{_fingerprint(run, source, [located, *excluded], forgotten)}"
     notes = DatasetState(run.storage).notes()
     extent = extent_of(source, limits_to_read(run.recipe, run.settings.limits, notes) | limits, notes)
-    imports = sorted(filter(is_import, session_ids(run.storage)))  # whose prompts may lie beyond what was read before
+    # An import's prompts may lie beyond the part that was read before it.
+    imports = sorted(filter(is_import, session_ids(run.storage))) if extent else []
     partial_name = f"part-{digest(extent, source.shuffle and source.seed, *imports)}"
 
     staged = _stored(run.storage, folder, partial_name) if extent else None
