@@ -143,6 +143,26 @@ def test_a_run_under_way_shows_its_replies_and_their_links_outlast_it(project, s
     assert not storage.exists(link["part"]) and "never stop" in text_in(page(storage, **link))
 
 
+def test_a_run_under_way_lists_the_samples_and_turns_that_its_version_will_have(project, server):
+    server.b.gate_file = str(project.folder / "gate")
+    (project.folder / "gate").touch()
+    chat = [{"role": role, "content": "Go on"} for role in ("user", "assistant", "user")]
+    project.prompts([{"id": "chat", "messages": chat}, "[gated]"]).set(sampling={"samples": 3})
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(project.run)
+        try:
+            wait_for(lambda: len(server.ledger) == 6)
+            storage, run = project.storage, current_run(project.storage, None).id
+            wait_for(lambda: len(listed(storage, run=run)) == 6)
+            shown = page(storage, view="rows", run=run)
+        finally:
+            (project.folder / "gate").unlink()
+        running.result()
+    numbers = re.findall(r'data-name="sample">(\d)</td>\s*<td[^>]*data-name="turn">(\d)', shown)
+    published = [(row["sample"], row["turn"]) for row in project.rows() if row["source_id"] == "chat"]
+    assert [(int(sample), int(turn)) for sample, turn in numbers] == sorted(published)
+
+
 def test_a_trials_rows_can_be_browsed(project):
     run_recipe(project.recipe, trial=3)
     (run,) = links_in(page(project.storage), "run")

@@ -19,6 +19,7 @@ Ending = Literal["complete", "failed_check", "tool_mismatch", "too_long", "unren
 
 class Request(msgspec.Struct, frozen=True, gc=False):
     key: str
+    sample: int
     turn: int
     parent: Generation | None
     continues: Generation | None
@@ -151,7 +152,7 @@ def _follow(prompt: Prompt, sample: int, lookup: Lookup, rules: Rules, contested
             standing = _standing(records, rules, contested)
             if standing.record is None or standing.can_go_on:
                 again = resample > 0 or bool(records)
-                return Request(key=keys[0], turn=turn, parent=parent, continues=standing.record, again=again)
+                return Request(keys[0], sample=sample, turn=turn, parent=parent, continues=standing.record, again=again)
             record = _within_bounds(standing.record, rules)
             is_faulty = bool(rules.reasons(record.faults))
             if graded is None and not is_faulty and rules.is_graded(record, asked):

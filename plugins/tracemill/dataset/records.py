@@ -113,6 +113,7 @@ class Generation(msgspec.Struct, frozen=True, gc=False, array_like=True):
     judged_with: str = ""
     origin: Origin = "generated"
     imported_tokens: int = 0  # so many of its first output ids came with an import, and no run has paid for them
+    sample: int | None = None  # for showing it; its key decides which sample it counts for
     file: str = ""  # where it was read from; not stored
 
 
@@ -233,6 +234,7 @@ _GENERATION = {
     "judged_with": _TEXT,
     "origin": _TEXT,
     "imported_tokens": _INT,
+    "sample": _INT,
 }
 GENERATION_COLUMNS = list(_GENERATION)
 JSON_COLUMNS = ("messages", "tools", "parsed")  # of the journal

@@ -107,6 +107,7 @@ class Turns:
             extends_parent=parent is not None and _begins_with(reply, parent),
             calls=tuple(call.name for call in reply.parsed.calls) if reply.parsed else (),
             lost_tokens=reply.lost_tokens,
+            sample=request.sample,
         )
 
 

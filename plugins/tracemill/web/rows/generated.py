@@ -24,7 +24,7 @@ from tracemill.storage.tables import ids_in, read_table, values
 from tracemill.web.rows.files import COLUMNS, LeftOutFile, RowContent, RowFile, staged_column, with_columns
 from tracemill.web.rows.filters import Filter
 
-_ALWAYS_READ = ("id", "conversation", "source", "output_tokens", "score", "faults")
+_ALWAYS_READ = ("id", "conversation", "source", "sample", "output_tokens", "score", "faults")
 _FACTS = ("finish_reason", "prompt_tokens", "reasoning_tokens", "session")
 
 
