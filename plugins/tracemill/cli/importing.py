@@ -22,6 +22,9 @@ def import_(
         str | None, typer.Option(help="If the rows don't tell it: like temperature=0.6,top_p=0.95, or `recipe`.")
     ] = None,
     retokenize: Annotated[bool, typer.Option("--retokenize", help="Also take replies that are only text.")] = False,
+    within_limits: Annotated[
+        bool, typer.Option("--within-limits", help="Look for prompts only in what a run would read of each source.")
+    ] = False,
 ) -> None:
     """Take in replies that another tool has made, so that no run pays for them again. A dry run without --apply."""
     from tracemill.recipe import load_recipe
@@ -30,7 +33,15 @@ def import_(
 
     from tracemill.steps.importing import import_replies
 
-    account = import_replies(loaded, files, AirflowConnections(), sampling=sampling, retokenize=retokenize, apply=apply)
+    account = import_replies(
+        loaded,
+        files,
+        AirflowConnections(),
+        sampling=sampling,
+        retokenize=retokenize,
+        within_limits=within_limits,
+        apply=apply,
+    )
     total = account.taken + sum(left.replies for left in account.left)
     say(f"{'Took' if apply else 'Would take'} {account.taken:,} of {total:,}, with {account.tokens:,} tokens.", "bold")
     for count, what in (
@@ -47,9 +58,9 @@ def import_(
             passage("Its prompt, to compare with what `tracemill check` shows", left.prompt)
     if others := sum(left.replies for left in account.left[_MOST_REASONS:]):
         say(f"\n{others:,} left for other reasons.", "yellow")
-    if account.left and account.unread_sources:
+    if account.unread_sources:
         names = ", ".join(account.unread_sources)
-        say(f"\nOnly a part of {names} was read. To match the other rows too, import without `limit` or `tokens`.")
+        say(f"\nOnly a part of {names} was read. To match the other rows too, import without --within-limits.")
     if account.session:
         say(f"\nThe next run has a server score a sample of them. `tracemill discard {account.session}` undoes this.")
     elif account.taken:

@@ -127,6 +127,8 @@ class Run:
 
         self.settings = documents.update(self.storage, self.folder.key("settings.json"), Settings, added)
         self.chat = self.chat.under(self.settings.model)
+        for made_by_mode in ("built_in_checks", "judge"):
+            vars(self).pop(made_by_mode, None)
 
     def rules(self, mendable: Mendable) -> dict[str, Rules]:
         """By source."""

@@ -449,14 +449,59 @@ def test_imported_replies_count_towards_a_target_in_tokens(project, server, ids)
     assert list(origins(project).values()) == ["imported"] * 3 and not server.requests
 
 
-def test_a_source_is_read_as_far_as_its_imported_replies_though_less_of_it_was_staged(project, ids, monkeypatch):
+@pytest.fixture
+def large(project, monkeypatch):
+    """A source of which a limit spares reading most."""
     monkeypatch.setattr("tracemill.steps.stage.stager.LEAST_ROWS", 0)
+    monkeypatch.setattr("tracemill.steps.stage.scripts.LEAST_SAMPLED_ROWS", 0)
     monkeypatch.setattr("tracemill.steps.stage.extent._LEAST_STEP", 4)
-    limited = [{"path": "set.jsonl", "limit": 3}]
-    run_recipe(project.prompts(questions(50)).set(sources=limited).recipe, trial=1)
-    take(project.set(sources=[{"path": "set.jsonl"}]), [ids("Question 30"), ids("Question 49")], apply=True)
-    project.set(sources=limited).run()
-    assert sorted(origins(project).values()) == ["generated", "imported", "imported"]
+    pq.write_table(pa.table({"prompt": questions(50)}), project.folder / "set.parquet", row_group_size=5)
+    return project.prompts(questions(50)).set(sources=[{"path": "set.jsonl", "limit": 4}])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        {"path": "set.jsonl", "limit": 4},
+        {"path": "set.parquet", "limit": 4, "shuffle": True},
+        {"path": "set.jsonl", "tokens": 200},
+    ],
+)
+def test_replies_are_matched_and_published_wherever_in_a_large_source_their_prompts_are(large, server, ids, source):
+    asked = ["Question 0", "Question 30", "Question 49"]
+    run_recipe(large.set(sources=[source]).recipe, trial=1)  # which stages a part
+    asked = [question for question in asked if question not in str(server.requests)]
+    rows = [*map(ids, asked), ids("Another question")]
+    assert take(large, rows, within_limits=True).taken < len(asked)
+    account = take(large, rows, apply=True)
+    assert account.taken == len(asked) and [left.replies for left in account.left] == [1] and not account.unread_sources
+    assert not take(large, rows, apply=True).taken
+    large.run()
+    assert sorted(question for question, origin in origins(large).items() if origin == "imported") == asked
+
+
+def test_a_large_source_is_read_on_only_for_a_reply_that_matches_no_prompt(large, ids, caplog):
+    caplog.set_level("INFO")
+    take(large, [ids("Question 0"), ids("Question 0", reply=f"{REPLY} Again.{END}")])
+    assert "is read" not in caplog.text
+    rows = [ids("Question 0"), ids("Question 49")]
+    assert take(large, rows, within_limits=True).unread_sources == ["set"] and "is read" not in caplog.text
+    assert take(large, rows).taken == 2 and "1 reply matches no prompt so far, so all of set is read" in caplog.text
+
+
+def test_a_reply_is_not_matched_by_an_id_that_a_row_beyond_the_limit_has_too(large):
+    large.prompts([{"id": f"q-{n % 49}", "prompt": question} for n, question in enumerate(questions(50))])
+    rows = [{"id": name, "content": REPLY} for name in ("q-0", "q-1")]
+    account = take(large, rows, retokenize=True, within_limits=True)
+    assert account.taken == 1 and "exactly one source row" in reasons(account)
+
+
+def test_a_row_beyond_the_limit_is_matched_in_the_mode_that_it_asks_for(large):
+    own = {"messages": conversation("Question 50"), "chat_template_kwargs": {"enable_thinking": False}}
+    large.prompts([*({"messages": conversation(question)} for question in questions(50)), own])
+    assert take(large, [own | {"content": "An old answer."}], retokenize=True, apply=True).taken == 1
+    large.run()
+    assert origins(large)["Question 50"] == "retokenized"
 
 
 def test_a_trial_of_a_target_times_new_replies_and_leaves_the_imported_tokens_out(project, server, ids, monkeypatch):

@@ -5,6 +5,7 @@
 It begins a dry run, and uses that run's settings and staged prompts. Later runs find the records as they find any.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -22,16 +23,19 @@ from tracemill.dataset.state import DatasetState
 from tracemill.errors import FatalError, UsageError
 from tracemill.recipe import Recipe
 from tracemill.recipe.connections import Connections
-from tracemill.steps.importing.matching import Matcher
+from tracemill.steps.importing.matching import Matcher, Taken
 from tracemill.steps.importing.pile import Left, Pile, pile_on_disk
 from tracemill.steps.importing.rows import RowReader
 from tracemill.steps.importing.sampling import Statement
 from tracemill.steps.prepare import prepare
 from tracemill.steps.run import Run
-from tracemill.steps.stage import stage
+from tracemill.steps.stage import stage, stage_whole
 from tracemill.storage import Storage, open_storage
 from tracemill.storage.hold import runs_kept_out
 from tracemill.storage.tables import read_table, store_table
+from tracemill.wording import counted
+
+log = logging.getLogger(__name__)
 
 _FILE_TOKENS = 2_000_000  # a reader holds a journal file whole
 _FILE_REPLIES = 5000
@@ -46,7 +50,7 @@ class Account:
     tokens: int
     cut: int  # of the taken replies, those that a run will continue
     left: list[Left]  # by reason, commonest first
-    unread_sources: list[str]  # whose limits have kept some of their rows from being read
+    unread_sources: list[str]  # whose unread rows may have the prompts of replies that are left
     session: str | None  # None unless something was stored
 
     @property
@@ -61,9 +65,13 @@ def import_replies(
     *,
     sampling: str | None = None,
     retokenize: bool = False,
+    within_limits: bool = False,
     apply: bool = False,
 ) -> Account:
-    """`sampling` says how the replies were drawn, where their rows don't. If it is interrupted, call it again."""
+    """`sampling` says how the replies were drawn, where their rows don't. If it is interrupted, call it again.
+
+    With `within_limits`, no source is read beyond its limit in search of a reply's prompt.
+    """
     statement = Statement.parse(sampling)
     for file in files:
         if not file.is_file():
@@ -81,22 +89,47 @@ def import_replies(
         reader = RowReader(run.chat, retokenize)
         for file in files:
             reader.read(file, pile)
-        matcher = Matcher(run, pile, statement, staged)
-        rows_taken = {part: matcher.match(part) for each in staged for part in each.parts}
+        if reader.has_replies_by_id:  # only a whole source shows that no other row has an id
+            staged = [each if each.reading.whole else stage_whole(run, each.source) for each in staged]
+        taken = Taken()
+        matcher = Matcher(run, pile, statement, staged, taken)
+        for part in (part for each in staged for part in each.parts):
+            matcher.match(part)
+        unread = [each.source for each in staged if not each.reading.whole]
+        if not within_limits:
+            for label in unread:
+                _match_beyond_the_limit(run, label, pile, statement, taken)
         session = None
-        if storage and matcher.taken:
-            imported = Import([file.name for file in files], list(matcher.samplings), list(matcher.samplings.values()))
+        if storage and taken.origins:
+            imported = Import([file.name for file in files], list(taken.samplings), list(taken.samplings.values()))
             session = new_import(imported)
-            _store(storage, run, session, rows_taken, pile)
+            _store(storage, run, session, taken.rows, pile)
         return Account(
-            imported=matcher.taken["imported"],
-            retokenized=matcher.taken["retokenized"],
-            tokens=matcher.tokens,
-            cut=matcher.cut,
+            imported=taken.origins["imported"],
+            retokenized=taken.origins["retokenized"],
+            tokens=taken.tokens,
+            cut=taken.cut,
             left=pile.left(run.chat.decode),
-            unread_sources=[each.source for each in staged if not each.reading.whole],
+            unread_sources=unread if within_limits and pile.unmatched() else [],
             session=session.id if session else None,
         )
+
+
+def _match_beyond_the_limit(run: Run, label: str, pile: Pile, statement: Statement, taken: Taken) -> None:
+    """A run prefers the prompts that have a reply, wherever in the source they are."""
+    if not (unmatched := pile.unmatched()):
+        return
+    log.info(
+        "%s no prompt so far, so all of %s is read. --within-limits spares that.",
+        counted(unmatched, "reply matches", "replies match"),
+        label,
+    )
+    whole = stage_whole(run, label)
+    matcher = Matcher(run, pile, statement, [whole], taken)
+    for part in whole.parts:
+        matcher.match(part)
+        if not pile.unmatched():
+            return
 
 
 @contextmanager
@@ -116,8 +149,7 @@ def _store(storage: Storage, run: Run, session: Session, rows_taken: dict[str, l
     assert session.imported
     DatasetState(storage).pin(DatasetState(run.storage).notes())
     for part, rows in rows_taken.items():
-        if rows:
-            store_origins(storage, read_table(run.storage, part).take(rows))
+        store_origins(storage, read_table(run.storage, part).take(rows))
     write_session(storage, session)
     remember_session(session.id, run.ref)
     for chunk, settings_key in enumerate(session.imported.settings_keys):

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -54,8 +55,21 @@ class _Turn(NamedTuple):
     ids: Ids
 
 
+@dataclass
+class Taken:
+    """The account of the replies that an import has taken."""
+
+    origins: Counter[Origin] = field(default_factory=Counter)
+    tokens: int = 0
+    cut: int = 0
+    samplings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by their settings' key
+    rows: dict[str, list[int]] = field(default_factory=dict)  # their prompts', by staged file
+
+
 class Matcher:
-    def __init__(self, run: Run, pile: Pile, statement: Statement, staged: Sequence[Staged]) -> None:
+    def __init__(self, run: Run, pile: Pile, statement: Statement, staged: Sequence[Staged], taken: Taken) -> None:
+        """It adds to `taken`."""
+        self._taken = taken
         self._run = run
         self._pile = pile
         self._statement = statement
@@ -70,24 +84,16 @@ class Matcher:
         self._with_own_ids = _sources_with_own_ids(run, staged)
         self._ambiguous_ids = _ambiguous_ids(run, [each for each in staged if each.source in self._with_own_ids], pile)
 
-        # Of the taken replies:
-        self.taken = Counter[Origin]()
-        self.tokens = 0
-        self.cut = 0
-        self.samplings: dict[str, dict[str, Any]] = {}  # by their settings' key
-
-    def match(self, part: str) -> list[int]:
-        """Returns the rows of this staged file for which a reply was taken."""
-        rows = []
+    def match(self, part: str) -> None:
+        """Offer the pile's replies to the prompts of this staged file."""
         for row, prompt in enumerate(prompts_in(read_table(self._run.storage, part))):
-            before = self.taken.total()
+            before = self._taken.origins.total()
             if first := self._turn(prompt, 0, parent=None):
                 for sample in range(self._rules[prompt.source].sampling.samples):
                     self._follow(prompt, sample, first)
-            if self.taken.total() > before:
-                rows.append(row)
-        log.info("Replies that fit so far: %s", f"{self.taken.total():,}")
-        return rows
+            if self._taken.origins.total() > before:
+                self._taken.rows.setdefault(part, []).append(row)
+        log.info("Replies that fit so far: %s", f"{self._taken.origins.total():,}")
 
     def _follow(self, prompt: Prompt, sample: int, first: _Turn) -> None:
         turn: _Turn | None = first
@@ -138,12 +144,12 @@ class Matcher:
                 continue
             key = rules.settings_keys[prompt.mode][0]
             self._pile.take(number, trace, key)
-            self.samplings[key] = self._run.settings.model.of(prompt.mode).sampling
-            self.taken[trace.generation.origin] += 1
-            self.tokens += len(trace.output_ids)
+            self._taken.samplings[key] = self._run.settings.model.of(prompt.mode).sampling
+            self._taken.origins[trace.generation.origin] += 1
+            self._taken.tokens += len(trace.output_ids)
             step = advance(prompt, sample, self._lookup, rules)
             if isinstance(step, Request) and step.continues:
-                self.cut += 1
+                self._taken.cut += 1
         return step
 
     def _trace_of(self, reply: OldReply, turn: _Turn, request: Request) -> Trace:
@@ -195,6 +201,7 @@ class Matcher:
             calls=(),
             origin=origin,
             imported_tokens=len(output),
+            sample=request.sample,
         )
         checks = self._run.built_in_checks[prompt.mode]
         trace = checks.checked(Trace(record, turn.ids, output, turn.messages, prompt.script.tools))

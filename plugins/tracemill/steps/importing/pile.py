@@ -92,6 +92,11 @@ class Pile:
         found = self._run("SELECT trace FROM records WHERE settings_key = ? ORDER BY rowid", (settings_key,))
         return (pickle.loads(trace) for (trace,) in found)
 
+    def unmatched(self) -> int:
+        """How many replies no prompt has been found for."""
+        query = "SELECT COUNT(*) FROM fates WHERE reason = ?"
+        return sum(self._run(query, (reason,)).fetchone()[0] for reason in self._unmatched)
+
     def left(self, decode: Callable[[Ids], str]) -> list[Left]:
         query = "SELECT reason, COUNT(*), MIN(number), place FROM fates GROUP BY reason ORDER BY 2 DESC, 3"
         left = []

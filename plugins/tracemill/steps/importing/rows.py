@@ -67,6 +67,7 @@ class RowReader:
         self._retokenize = retokenize
         self._shapes = Shapes(Source(path="/replies"))
         self._stop_tokens = [chat.decode([id_]) for id_ in chat.spec.stop_ids]
+        self.has_replies_by_id = False
 
     def read(self, path: Path, pile: Pile) -> None:
         has_replies = False
@@ -150,6 +151,7 @@ class RowReader:
             text, is_cut=ending == "length", counted=counted if isinstance(counted, int) else None, sampling=sampling
         )
         if not self._shapes.has_a_prompt(values):
+            self.has_replies_by_id = True
             yield mark_of_id(self._shapes.row_id(values) or ""), last, _OTHER_ID
             return
         found = self._shapes.read(values)

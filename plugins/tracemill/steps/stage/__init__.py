@@ -40,10 +40,16 @@ def stage(run: Run, label: str, logs_prompts: bool = True) -> Staged:
     staged = _staged(run, source, limits={})
     if logs_prompts:
         _log_prompts(staged)
-    if staged.arguments:
-        modes = RowModes(run.chat, run.recipe, source)
-        run.add_modes(label, {arguments: modes.mode(arguments) for arguments in staged.arguments})
+    _add_modes(run, source, staged)
     return run.folder.write_once(pinned, staged)
+
+
+def stage_whole(run: Run, label: str) -> Staged:
+    """All of a source, whatever its limit. The run's own prompts stay as they are."""
+    source = _source(run, label)
+    staged = _staged(run, source, limits={label: None})
+    _add_modes(run, source, staged)
+    return staged
 
 
 def read_on(run: Run, label: str, prompts: int) -> None:
@@ -72,7 +78,13 @@ def _source(run: Run, label: str) -> Source:
     return next(source for source in run.recipe.sources if source.label == label)
 
 
-def _staged(run: Run, source: Source, limits: dict[str, int]) -> Staged:
+def _add_modes(run: Run, source: Source, staged: Staged) -> None:
+    if staged.arguments:
+        modes = RowModes(run.chat, run.recipe, source)
+        run.add_modes(source.label, {arguments: modes.mode(arguments) for arguments in staged.arguments})
+
+
+def _staged(run: Run, source: Source, limits: dict[str, int | None]) -> Staged:
     """`limits` go before the run's own."""
     label = source.label
     forgotten = read_forgotten(run.storage)
