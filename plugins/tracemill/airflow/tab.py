@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from time import monotonic
-from typing import Annotated
+from typing import Annotated, Any
 from urllib.parse import quote
 
 from airflow.api_fastapi.auth.managers.models.base_user import BaseUser
@@ -29,6 +29,7 @@ from tracemill.dataset.runs.settings import Settings, read_settings
 from tracemill.errors import FatalError, TracemillError
 from tracemill.recipe import load_recipe
 from tracemill.recipe.edits import Edits, edits_since
+from tracemill.recipe.form import Form
 from tracemill.recipe.secrets import with_secrets
 from tracemill.storage import Storage, open_storage
 from tracemill.web import AirflowFacts, render_notice, render_report
@@ -80,7 +81,7 @@ def steer(dag_id: str, run_id: str, request: Request, user: _User) -> None:
             _may_trigger(request, user)
             if not _can_start_another(state):
                 raise HTTPException(409, "This run has not ended, a later one has begun, or the DAG takes none.")
-            tasks.start_run(dag_id, state.conf, run_id, user.get_name())
+            tasks.start_run(dag_id, _conf_of_a_new_run(state, tasks.dag_facts(dag_id)), run_id, user.get_name())
             return
         folder = _folder(state.ref) if state.ref else None
         if action == "stop" and folder and _can_stop(folder):
@@ -113,6 +114,15 @@ def _can_retry(state: tasks.RunState, folder: RunFolder | None) -> bool:
 
 def _can_start_another(state: tasks.RunState) -> bool:
     return state.ours and state.over and state.takes_runs and not state.later_run
+
+
+def _conf_of_a_new_run(state: tasks.RunState, dag: tasks.DagFacts) -> dict[str, Any]:
+    """A run that has begun had a valid form, so a name that the DAG now lacks is of a field that has since gone.
+
+    In another run's, it may be misspelt. Dropping it could then turn a trial into a full run.
+    """
+    known = {*dag.params, *Form.model_fields}
+    return {name: value for name, value in (state.conf or {}).items() if name in known or not state.ref}
 
 
 def _unfinished_chunks(folder: RunFolder) -> set[int]:
@@ -156,7 +166,7 @@ def _edits(dag_id: str, state: tasks.RunState, folder: RunFolder | None, setting
     if folder and settings:
         with suppress(FatalError):  # its secrets have been pruned
             began_with = with_secrets(settings.recipe, unseal(folder, state.seal_key) if state.seal_key else {})
-    return edits_since(began_with, Path(dag.recipe), form_in(state.conf, dag.params))
+    return edits_since(began_with, Path(dag.recipe), form_in(_conf_of_a_new_run(state, dag), dag.params))
 
 
 def _run_page(state: tasks.RunState, request: Request, user: BaseUser) -> str:
