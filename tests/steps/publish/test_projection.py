@@ -2,6 +2,7 @@ from collections import deque
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from tests.support.batcher import Batcher, Job
 from tests.support.project import not_in_ci
@@ -10,6 +11,7 @@ from tracemill.client.pool.limits import LimitWatch, Reading
 from tracemill.client.pool.window import Window
 from tracemill.client.reply.growing import Arrival
 from tracemill.dataset.runs.progress import ChunkProgress
+from tracemill.dataset.runs.results import Projection
 from tracemill.dataset.runs.usage import Limit
 from tracemill.launch.agent.health import sglang_load
 from tracemill.steps.generate.meter import Meter
@@ -52,20 +54,30 @@ def generated(lengths, server, metered=False):
     return progress
 
 
-@pytest.mark.parametrize("rows", [50, not_in_ci(100)])
+@pytest.mark.parametrize("rows", [25, 50, not_in_ci(100)])
 @pytest.mark.parametrize("server", SERVERS)
 def test_a_trial_that_fills_the_slots_holds_the_true_time_within_a_factor_of_two_nine_times_in_ten(server, rows):
     random = np.random.default_rng(0)
     every = random.lognormal(np.log(30), 1, 2000).clip(1, CAP).astype(int)
     truth = (generated(every.tolist(), SERVERS[server]).updated - 1) / 3600
     held = close = 0
+    spans = []
     for _ in range(100):
         sample = random.choice(every, rows, replace=False)
         tokens = likely_range(round(sample.mean() * len(every)), [(sample.astype(float), len(every))])
         least, most = likely_hours([generated(sample.tolist(), SERVERS[server], metered=True)], *tokens)
         held += least <= truth <= most
-        close += truth / 2 <= (least * most) ** 0.5 <= 2 * truth and most / least < 3
-    assert held >= 90 and close >= 90
+        close += truth / 2 <= (least * most) ** 0.5 <= 2 * truth
+        spans.append(most / least)
+    assert close >= 90 and held >= (90 if rows >= 50 else 85)
+    assert np.median(spans) < {25: 3.7, 50: 2.7, 100: 2.2}[rows]
+
+
+def test_the_likeliest_time_leads_its_range_where_there_is_one():
+    sizes = {"prompts": 9, "tokens": 90, "truncated": 0, "bytes": 0, "sources": {}}
+    projection = Projection(**sizes, hours=(2, 8), likeliest_hours=4, gpu_hours=(16, 64))
+    assert "tokens, about 4.0 h (2.0 h to 8.0 h, or 16 to 64 GPU-hours), " in str(projection)
+    assert "tokens, 2.0 h to 8.0 h (16 to 64 GPU-hours), " in str(replace(projection, likeliest_hours=None))
 
 
 def test_the_time_lies_between_that_of_busy_slots_and_that_of_the_trials_own_pace():

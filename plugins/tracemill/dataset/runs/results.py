@@ -332,6 +332,7 @@ class Projection(msgspec.Struct, frozen=True):
     hours: tuple[float, float] | None  # None if the trial's replies were stored already
     sources: dict[str, SourceProjection]
     likely_tokens: tuple[int, int] | None = None  # the range that holds the true figure 19 times in 20
+    likeliest_hours: float | None = None  # only of a trial that has filled the servers
     gpu_hours: tuple[float, float] | None = None
     unit: str = "GPU-hour"
 
@@ -342,8 +343,14 @@ class Projection(msgspec.Struct, frozen=True):
         if self.hours:
             fastest, slowest = self.hours
             time = _span(duration(fastest * 3600), duration(slowest * 3600))
+        details = []
+        if self.likeliest_hours:
+            details.append(time)
+            time = f"about {duration(self.likeliest_hours * 3600)}"
         if self.gpu_hours:
-            time += f" ({_span(*map(roughly, self.gpu_hours))} {self.unit}s)"
+            details.append(f"{_span(*map(roughly, self.gpu_hours))} {self.unit}s")
+        if details:
+            time += f" ({', or '.join(details)})"
         return (
             f"{counted(self.prompts, 'prompt')}, about {tokens} generated tokens, {time}, "
             f"{roughly(self.bytes / 1e6)} MB of storage, {self.truncated:.1%} truncated."

@@ -17,7 +17,7 @@ from tracemill.storage.tables import read_table
 _DEVIATIONS = 2.2
 _ASSUMED_ROWS = 4  # a few rows seldom show the long tail, so as many again are taken to vary by their whole mean
 _PACE_MARGIN = 1.2
-_CONTEXT_COST = 0.4  # the power of the context by which a full server is taken to slow down, at most
+_CONTEXT_COST = 0.5  # the power of the context by which a full server is taken to slow down, at most
 
 
 def likely_range(total: int, sources: Iterable[tuple[NDArray[np.float64], int]]) -> tuple[int, int]:
@@ -81,6 +81,7 @@ def project(run: RunFolder, validation: Validation, manifest: Manifest) -> Proje
         truncated=truncated,
         bytes=size,
         hours=hours,
+        likeliest_hours=math.sqrt(hours[0] * hours[1]) if hours and usage.was_busy else None,
         sources=sources,
         likely_tokens=(least, most),
         gpu_hours=(hours[0] * gpus, hours[1] * gpus) if hours and gpus else None,
