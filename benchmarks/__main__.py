@@ -49,6 +49,7 @@ BY_NAME_ONLY: dict[str, Benchmark] = {
     "publishing": publishing.publishing,
     "importing": importing.importing,
     "real-sglang": real.real_sglang,
+    "trials": real.trials,
     "tuning": tuning.tuning,
 }
 BENCHMARKS = DEFAULT | BY_NAME_ONLY

@@ -2,14 +2,17 @@
 
 import json
 import threading
+from collections import Counter
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import requests
 
+import tracemill
 from tests.e2e.test_other_weights import served
 from tests.support.project import Project
+from tests.support.scripted import load_tokenizer
 from tests.trainers.on_cpu import Trainers
 from tracemill.dataset.imports import all_imports
 from tracemill.errors import FatalError
@@ -107,3 +110,47 @@ def test_the_models_own_replies_are_published_and_a_larger_models_stop_the_run(s
     old = [json.loads(line)["input_ids"] for line in (own / "out.jsonl").read_text().splitlines()]
     assert sorted(row["input_ids"] for row in project.rows()) == sorted(old)
     assert project.manifest.spending.published == 0
+
+
+def with_texts(folder, model, server, uri):
+    """A project that has taken the replies in this folder as text, as a script with OpenAI's client keeps them."""
+    tokenizer = load_tokenizer(model)
+    rows = []
+    for row in map(json.loads, (folder / "out.jsonl").read_text().splitlines()):
+        start = row["loss_mask"].index(1)
+        asked, reply = tokenizer.decode(row["input_ids"][:start]), row["input_ids"][start:]
+        rows.append(
+            {
+                "prompt": next(prompt for prompt in PROMPTS if prompt in asked),
+                "content": tokenizer.decode(reply, skip_special_tokens=True),
+                "finish_reason": "stop" if reply[-1] == tokenizer.eos_token_id else "length",
+            }
+        )
+    project = Project(folder / "texts", model).prompts(PROMPTS).prompts(rows, "old.jsonl")
+    project.set(server=server, sampling=SAMPLING | {"max_new_tokens": TOKENS}, output={"uri": uri})
+    project.set(validate={"max_truncated": 1, "checks": {"truncated": "keep"}})
+    account = import_replies(
+        project.recipe, [project.folder / "old.jsonl"], sampling="recipe", retokenize=True, apply=True
+    )
+    assert account.retokenized == len(PROMPTS), account.left
+    return project
+
+
+def test_texts_are_told_apart_too_and_count_towards_a_target_on_s3(smol, larger, tmp_path, s3):
+    own = tmp_path / "own"
+    with with_old_replies(own, smol) as server:
+        with pytest.raises(FatalError, match=r"can't be taken for this model's.*less likely") as refusal:
+            with_texts(larger, smol, server, f"{s3.uri}/larger").run()
+        print(refusal.value)
+        project = with_texts(own, smol, server, f"{s3.uri}/own")
+        project.prompts([f"Describe {number} {topic}." for number in range(2, 22) for topic in TOPICS] + PROMPTS)
+        rows = {}
+        for target in (4000, 6000):
+            project.set(sources=[{"path": "set.jsonl", "tokens": target}]).run()
+            earlier, rows = rows, {row["id"]: row for row in project.rows()}
+            published = sum(row["output_tokens"] for row in rows.values())
+            print(target, published, project.manifest.spending)
+            assert target <= published < target + TOKENS and earlier.items() <= rows.items()
+    print(all_imports(project.storage)[0].imported.finding)
+    assert Counter(row["origin"] for row in rows.values())["retokenized"] == len(PROMPTS) < len(rows)
+    assert len(tracemill.load(project.recipe.uri)) == len(rows)
