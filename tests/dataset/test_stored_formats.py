@@ -170,6 +170,13 @@ def test_the_stored_stretches_of_an_unfinished_reply_still_join_up(project):
     assert (draft.ids.tolist(), draft.sessions) == ([4, 5, 6, 70000], ["first", "second"])
 
 
+def test_stored_records_keep_their_samples_numbers_beside_one_that_has_none(project):
+    data = (Path(__file__).parents[1] / "data/format-1-samples.seg").read_bytes()
+    project.storage.put("work/journal/run/00000/attempt/000000.seg", data)
+    index = journal.Index(project.storage, journal.compact(project.storage))
+    assert [record.sample for key in (7, 8, 9) for record in index.lookup(f"{key:032x}")] == [0, 2, None]
+
+
 def test_a_curated_set_opens_whole_and_what_it_forgot_stays_out(sample):
     """It has shared files, scores, rows left out for them, and a withdrawn version."""
     shutil.copytree(Path(__file__).parents[1] / "data/format-1-curated", sample, dirs_exist_ok=True)

@@ -116,8 +116,8 @@ def without(table: pa.Table, column: str, unwanted: Collection[str]) -> pa.Table
 
 
 def values(column: pa.ChunkedArray) -> list[Any]:
-    """Like `to_pylist`, but several times faster, and with tuples for lists. Only text and floats may be null."""
-    if pa.types.is_floating(column.type):
+    """Like `to_pylist`, but several times faster, and with tuples for lists. No list may be null."""
+    if column.null_count:  # which NumPy would turn into NaN among numbers
         return list(column.to_pylist())
     if not pa.types.is_list(column.type):
         return list(column.to_numpy().tolist())
