@@ -96,8 +96,9 @@ services:
 
   seaweedfs:
     image: chrislusf/seaweedfs:4.18
+    # Without master.port.grpc, its parts connect to the master twice, and a race can leave it spinning on two cores.
     command: [server, -s3, -ip=127.0.0.1, -s3.ip.bind=0.0.0.0, -s3.port.iceberg=0, -master.telemetry=false,
-              -master.volumePreallocate=false]
+              -master.volumePreallocate=false, -master.port.grpc=19333]
     environment:
       AWS_ACCESS_KEY_ID: tracemill
       AWS_SECRET_ACCESS_KEY: ${S3_SECRET}

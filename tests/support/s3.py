@@ -46,6 +46,8 @@ def s3_server(folder):
         command = [weed, "server", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"]
         command += ["-s3", "-s3.port.iceberg=0", "-volume.max=0", "-master.volumeSizeLimitMB=64"]
         command += [f"-{name}.port={port}" for name, port in named]
+        # Without this, its parts connect to the master twice, and a race between the two can leave it spinning.
+        command.append(f"-master.port.grpc={ports[1] + 10000}")
     else:
         assert not os.environ.get("CI"), "CI must use SeaweedFS: put weed, micromamba or conda on PATH"
         warnings.warn("SeaweedFS (weed) can't be had here, so the S3 tests use moto's server.", stacklevel=1)
