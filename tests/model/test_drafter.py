@@ -1,6 +1,11 @@
 """Checkpoints as trainers save them, read for SGLang. tests/trainers has those that the real trainers save."""
 
 import json
+import os
+import pickle
+import zipfile
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +13,10 @@ from safetensors.numpy import save_file
 
 from tracemill.errors import UsageError
 from tracemill.model.drafter import read_drafter
+from tracemill.model.drafter_weights import read_weights
 
+# `weights("midlayer")` as a state dict, in bfloat16, with a parameter, and with a d2t that is a part of its storage.
+SAVED_BY_TORCH = Path(__file__).parents[1] / "data/eagle3-torch.bin"
 SIZES = {
     "hidden_size": 8,
     "intermediate_size": 12,
@@ -134,11 +142,46 @@ def test_a_checkpoint_in_sglangs_format_is_served_as_it_is(tmp_path, config, ten
 def test_a_checkpoint_of_eagles_authors_gets_sglangs_architecture_and_the_targets_context(tmp_path):
     config = SGLANG | {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 2048}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / "pytorch_model.bin").write_bytes(b"PK")
+    (tmp_path / "pytorch_model.bin").write_bytes(SAVED_BY_TORCH.read_bytes())
     (tmp_path / "training_args.bin").write_bytes(b"PK")
     drafter = read_drafter(tmp_path, TARGET)
     assert drafter.algorithm == "EAGLE3" and json.loads(drafter.files["config.json"]) == SGLANG
     assert drafter.files.keys() == {"config.json", "pytorch_model.bin"}
+
+
+def test_a_file_of_torch_is_read_and_checked_as_safetensors_are(tmp_path):
+    (tmp_path / "pytorch_model.bin").write_bytes(SAVED_BY_TORCH.read_bytes())
+    tensors, expected = read_weights(tmp_path).tensors, weights("midlayer")
+    assert {name: each.shape for name, each in tensors.items()} == {name: each.shape for name, each in expected.items()}
+    assert all(np.array_equal(tensors[name].integers(), expected[name]) for name in ("d2t", "t2d"))
+    (tmp_path / "config.json").write_text(json.dumps(SGLANG | {"intermediate_size": 16}))
+    with pytest.raises(UsageError, match=r"has the shape \[12, 8\], and its config.json asks for \[16, 8\]"):
+        read_drafter(tmp_path, TARGET)
+
+
+def test_nothing_that_a_file_of_torch_names_is_run(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    (tmp_path / "config.json").write_text(json.dumps(SGLANG))
+    with zipfile.ZipFile(tmp_path / "pytorch_model.bin", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({"fc.weight": Trap()}))
+    with pytest.raises(UsageError, match="is no plain state dict"):
+        read_drafter(tmp_path, TARGET)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_a_damaged_file_of_torch_is_served_or_refused_in_words(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SGLANG))
+    whole, random = SAVED_BY_TORCH.read_bytes(), np.random.default_rng(0)
+    for at in random.integers(len(whole), size=300):
+        (tmp_path / "pytorch_model.bin").write_bytes(whole[:at] + random.bytes(2) + whole[at + 2 :])
+        with suppress(UsageError):
+            read_drafter(tmp_path, TARGET)
+        (tmp_path / "pytorch_model.bin").write_bytes(whole[:at])
+        with pytest.raises(UsageError, match="is cut short"):
+            read_drafter(tmp_path, TARGET)
 
 
 @pytest.mark.parametrize(

@@ -149,8 +149,6 @@ def check(config: Config, weights: Weights, target: Config) -> None:
             "SGLang would take the embedding for its head. Set tie_word_embeddings to false in config.json."
         )
     tensors = {_as_loaded(name): tensor for name, tensor in weights.tensors.items()}
-    if not tensors:
-        return
     _check_vocabulary(settings, tensors.pop("d2t", None), tensors.pop("t2d", None))
     if not (weights.quantized or config.get("quantization_config")):  # each method has names and shapes of its own
         _check_weights(settings, tensors)

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from tracemill.model.torch_archive import tensors_in
 from tracemill.model.weight_files import weight_names
 
 Config = dict[str, Any]
@@ -44,7 +45,7 @@ class Tensor:
 @dataclass(frozen=True)
 class Weights:
     files: list[Path]
-    tensors: dict[str, Tensor]  # none for pytorch_model.bin, which only torch reads
+    tensors: dict[str, Tensor]
     quantized: bool  # by ModelOpt, which says so in a file of its own
 
 
@@ -68,9 +69,18 @@ def read_weights(folder: Path) -> Weights:
     files = [folder / name for name in names]
     tensors: dict[str, Tensor] = {}
     for file in files:
-        if file.suffix == ".safetensors":
-            tensors |= _tensors(file)
+        tensors |= _tensors(file) if file.suffix == ".safetensors" else _torch_tensors(file)
     return Weights(files, tensors, quantized=(folder / "hf_quant_config.json").exists())
+
+
+def _torch_tensors(file: Path) -> dict[str, Tensor]:
+    try:
+        return {name: Tensor(file, *stored) for name, stored in tensors_in(file).items()}
+    except ValueError:
+        raise Unservable(
+            f"Its {file.name} is cut short, or is no plain state dict of torch 1.6 or later. Copy the checkpoint "
+            "again, or save its weights as model.safetensors."
+        ) from None
 
 
 def _tensors(file: Path) -> dict[str, Tensor]:

@@ -21,6 +21,7 @@ from tracemill.launch.agent.environment import Interpreter
 from tracemill.launch.plan.answers import ShippedCommand
 from tracemill.launch.plan.fit import assess
 from tracemill.launch.plan.topology import Site
+from tracemill.model import drafter_eagle3
 from tracemill.model.families import FAMILIES
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("resolver")]
@@ -130,12 +131,16 @@ def test_the_kimi_example_passes_the_resolver(example, gpu, fraction, least_pool
 def test_kimi_has_room_for_an_eagle3_drafter_too(example, tmp_path):
     layer = {"hidden_size": 7168, "num_attention_heads": 64, "num_key_value_heads": 64, "vocab_size": 163840}
     config = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1, **layer}
+    config["intermediate_size"] = 12288
     (tmp_path / "drafter").mkdir()
-    (tmp_path / "drafter/config.json").write_text(
-        json.dumps(config | {"draft_vocab_size": 32000, "intermediate_size": 12288})
-    )
-    (tmp_path / "drafter/pytorch_model.bin").touch()
-    os.truncate(tmp_path / "drafter/pytorch_model.bin", int(3e9))
+    (tmp_path / "drafter/config.json").write_text(json.dumps(config))
+    shapes = drafter_eagle3._shapes(msgspec.convert(config, drafter_eagle3._Settings))
+    entries = {
+        name: {"dtype": "BF16", "shape": shape, "data_offsets": [0, 3 * 10**9]} for name, shape in shapes.items()
+    }
+    header = json.dumps(entries).encode()
+    (tmp_path / "drafter/model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate(tmp_path / "drafter/model.safetensors", 8 + len(header) + 3 * 10**9)
     project = example("kimi-k25-ssh", "RTX", drafter="./drafter")
     in_force, fit = project.head().in_force, verdict(project)
     assert (in_force["speculative_algorithm"], in_force["max_running_requests"]) == ("EAGLE3", 128)
