@@ -93,7 +93,7 @@ def trials(model: Path) -> Iterator[Figure]:
         _, truth = _generated(run("full"))
         datasets = [run(f"trial{number}", "--trial", "50") for number in range(_TRIALS)]
     projections = [json.loads(next(each.glob("work/runs/*/projection.json")).read_text()) for each in datasets]
-    ratios = [3600 * each["likeliest_hours"] / truth for each in projections]
+    ratios = [3600 * (each["likeliest_hours"] or 0) / truth for each in projections]
     close = sum(1 / 2 <= ratio <= 2 for ratio in ratios)
     yield Figure(
         measure="Trials of 50 prompts whose time is within a factor of 2 of the full run's",

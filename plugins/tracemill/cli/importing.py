@@ -23,7 +23,7 @@ def import_(
     ] = None,
     retokenize: Annotated[bool, typer.Option("--retokenize", help="Also take replies that are only text.")] = False,
     within_limits: Annotated[
-        bool, typer.Option("--within-limits", help="Look for prompts only in what a run would read of each source.")
+        bool, typer.Option("--within-limits", help="Read no source beyond its limit for replies that match nothing.")
     ] = False,
 ) -> None:
     """Take in replies that another tool has made, so that no run pays for them again. A dry run without --apply."""

@@ -489,6 +489,14 @@ def test_a_large_source_is_read_on_only_for_a_reply_that_matches_no_prompt(large
     assert take(large, rows).taken == 2 and "1 reply matches no prompt so far, so all of set is read" in caplog.text
 
 
+def test_a_fault_beyond_the_limit_names_the_way_around_it(large, ids):
+    large.prompts([*questions(10), *[{"prompt": ""}] * 20])
+    rows = [ids("Question 0"), ids("Another question")]
+    with pytest.raises(FatalError, match=r"(?s)20 of 30 rows are bad.*--within-limits imports without it"):
+        take(large, rows)
+    assert take(large, rows, within_limits=True).taken == 1
+
+
 def test_a_reply_is_not_matched_by_an_id_that_a_row_beyond_the_limit_has_too(large):
     large.prompts([{"id": f"q-{n % 49}", "prompt": question} for n, question in enumerate(questions(50))])
     rows = [{"id": name, "content": REPLY} for name in ("q-0", "q-1")]

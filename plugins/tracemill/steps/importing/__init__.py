@@ -70,7 +70,7 @@ def import_replies(
 ) -> Account:
     """`sampling` says how the replies were drawn, where their rows don't. If it is interrupted, call it again.
 
-    With `within_limits`, no source is read beyond its limit in search of a reply's prompt.
+    With `within_limits`, a reply that matches no prompt has no source read beyond its limit.
     """
     statement = Statement.parse(sampling)
     for file in files:
@@ -124,7 +124,10 @@ def _match_beyond_the_limit(run: Run, label: str, pile: Pile, statement: Stateme
         counted(unmatched, "reply matches", "replies match"),
         label,
     )
-    whole = stage_whole(run, label)
+    try:
+        whole = stage_whole(run, label)
+    except FatalError as error:
+        raise FatalError(f"{error}\nThat is beyond the source's limit. --within-limits imports without it.") from None
     matcher = Matcher(run, pile, statement, [whole], taken)
     for part in whole.parts:
         matcher.match(part)

@@ -151,8 +151,11 @@ class RowReader:
             text, is_cut=ending == "length", counted=counted if isinstance(counted, int) else None, sampling=sampling
         )
         if not self._shapes.has_a_prompt(values):
+            row_id = self._shapes.row_id(values)
+            if not row_id:
+                raise BadRow("it has neither a prompt nor an id")
             self.has_replies_by_id = True
-            yield mark_of_id(self._shapes.row_id(values) or ""), last, _OTHER_ID
+            yield mark_of_id(row_id), last, _OTHER_ID
             return
         found = self._shapes.read(values)
         asked = found.messages
