@@ -11,7 +11,7 @@ from tracemill.recipe.connections import Connections
 from tracemill.recipe.evaluating import Order
 from tracemill.steps.evaluate import evaluate
 
-pytestmark = pytest.mark.lengthy
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("sglang")]
 
 PROMPTS = ["Why is the sky blue?", "Name three fruits.", "Go on with this: " + "One day a fox met a crow. " * 26]
 
@@ -42,6 +42,7 @@ def test_an_evaluation_adds_up_to_the_servers_own_counters(tmp_path, smol, monke
     assert "No server is running" in cli("server", "status")
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("more", [{}, {"top_p": 0.8}])
 def test_speculated_tokens_have_the_distribution_of_plain_ones(tmp_path, smol, more):
     """A request's first token is drawn plainly, and its second by the step that verifies a draft."""
