@@ -251,6 +251,12 @@ def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     expect(tab.locator("pre").first).to_contain_text(HOSTILE.partition(" ")[2])
     signed_out = requests.get(page.frames[1].url, headers={"Accept": "text/html"}, timeout=30)
     assert "/auth/login?next=%2Ftracemill%2F" in signed_out.url and "view%3Drow%26" in signed_out.url
+    tab.get_by_role("button", name="Copy link").click()
+    link = wait_for(lambda: "#?" in (text := page.evaluate("navigator.clipboard.readText()")) and text)
+    with page.context.browser.new_context() as signed_out:
+        colleague = signed_out.new_page()
+        log_in(colleague, airflow, link.removeprefix(f"{airflow.url}/"))
+        expect(colleague.frame_locator("iframe").locator("pre").first).to_contain_text(HOSTILE.partition(" ")[2])
 
     page.goto(f"{airflow.url}/dags/tracemill_broken/plugin/dataset")
     errors = tab.get_by_role("alert").inner_text().splitlines()

@@ -39,6 +39,12 @@ for ref in ({"uri": uri, "connection": None, "run": run}, None):
     print(">Start a new run<" in page, "A new run would be refused" in page)
     client.post("/mine/run", headers={"X-Tracemill-Action": "new"})
 """
+PRUNED = """
+import sys
+tab.tasks.run_state = lambda dag_id, run_id: tab.tasks.RunState({"uri": sys.argv[1], "connection": None, "run": "gone"})
+page = TestClient(tab.app).get("/mine/run").text
+print("It was pruned" in page, 'href="?view=versions"' in page)
+"""
 
 
 def printed(tmp_path, script, *arguments):
@@ -60,3 +66,7 @@ def test_a_new_run_drops_a_field_that_has_gone_but_not_one_that_was_never_accept
         "False True",
         "{'trial_rows': 2, 'our_own': 1, 'gone': True}",
     ]
+
+
+def test_a_pruned_runs_tab_leads_to_the_versions(project, tmp_path):
+    assert printed(tmp_path, PRUNED, project.recipe.uri)[-1] == "True True"

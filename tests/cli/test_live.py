@@ -10,12 +10,13 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 from tests.steps.generate.test_pieces import lengthy, long_prompts
-from tests.support.project import TRACEMILL, questions, wait_for
+from tests.support.project import TRACEMILL, cli, questions, wait_for
 from tracemill.cli import live
 from tracemill.dataset.runs import progress
 from tracemill.dataset.runs.folder import RunFolder
 from tracemill.steps.pipeline import run_recipe
 from tracemill.steps.prepare import new_run_id
+from tracemill.web.run_status import Progress, read_run_status
 
 GENERATING = r"Generating: 2 of 4 done, [\d,]{3,} tokens, [\d,.]+ tokens/s"
 
@@ -85,6 +86,18 @@ def test_a_log_gets_the_runs_line_in_place_of_its_chunks(project_for, caplog, mo
         running.result()
     assert [line[:25] for line in caplog.messages if line.startswith("chunk 1")] == ["chunk 1 of 1: 4 of 4 done"]
     assert not progress.progress_log.disabled
+
+
+def test_the_line_has_the_time_left_once_that_is_known(project):
+    run = project.planned()
+    status = read_run_status(run.folder, run.settings, over=False)
+    status.sessions, status.tokens, status.tokens_per_second = ["one"], 1200, 40
+    status.overall = Progress("All", total=8, done=3, seconds_left=900)
+    assert live.progress_line(status) == "Generating: 3 of 8 done, 1,200 tokens, 40 tokens/s, about 15 min left"
+
+
+def test_check_shows_a_prompt_once(project):
+    assert cli("check", project.prompts(["Zebulon"]).path).count("Zebulon") == 1
 
 
 def test_lines_of_progress_get_rarer(monkeypatch):

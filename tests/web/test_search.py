@@ -116,6 +116,13 @@ def test_a_rejected_row_is_found_by_its_id_and_text_which_is_never_published_and
     assert found("abracadabra") == ["set: set.jsonl, line 7"] and not holders(storage, "Zebulon")
 
 
+def test_a_search_says_that_it_has_not_looked_in_a_line_that_could_not_be_parsed(project):
+    source = project.folder / "set.jsonl"
+    source.write_text('{"prompt": "One"}\n{"prompt": "Zebulon\n' + source.read_text())
+    project.run()
+    assert "The text of 1 rejected row was not searched" in page(project.storage, version="latest", text="zebulon")
+
+
 def test_rows_that_fail_a_kept_check_are_found_by_it(project):
     (project.folder / "checks.py").write_text("def odd(row): return int(row.source_id) % 2")
     project.prompts([*questions(4), "[empty]", "Two [empty]"]).set(validate={"checks": {"reasoning_empty": "keep"}})

@@ -175,7 +175,14 @@ def test_a_stopped_trial_says_so_and_projects_nothing(project):
     run.folder.write("projection.json", Projection(8, 100, 0, 1, None, {}))  # as the last release did
     assert read_run_status(run.folder, run.settings).projection is None
 
-    run = begun(project, chunks=1, trial_rows=8)
+    project.run()
+    list(forget(project.recipe, Connections(), None, ["1"], apply=True))
+    page = text_in(render_report(run.folder, run.settings, live=True))
+    assert "Trial stopped early" in page and "Browse the rows" not in page
+
+
+def test_a_finished_trial_projects_the_full_run_and_needs_no_other(project):
+    run = begun(project, chunks=2, trial_rows=8)
     conclude(run, processes=1)
     assert read_run_status(run.folder, run.settings).projection.prompts == 8 and offered(run, ["new"]) == []
 
@@ -184,6 +191,7 @@ def test_a_stopped_trial_says_so_and_projects_nothing(project):
     ("form", "sentence", "left_for_the_recipe"),
     [
         ({"budget_tokens": 10**6}, "The next run with these settings goes on from here.", 4),
+        ({"max_new_tokens": 999}, "The next run with these settings goes on from here.", 4),
         ({"seed": 3, "top_p": 0.5}, "Only a run with top_p 0.5, seed 3 goes on from here", 8),
     ],
 )

@@ -196,7 +196,7 @@ def _run_page(state: tasks.RunState, request: Request, user: BaseUser) -> str:
         return render_notice(_why_nothing_shows(state), airflow, live=True)
     except TracemillError as error:
         failures = [*state.failures, f"The API server cannot read this run. {error}"]
-        return render_notice(airflow=AirflowFacts(failures=failures), live=True)
+        return render_notice(airflow=AirflowFacts(failures=failures), live=True, way_back=True)
 
 
 def _settings(folder: RunFolder) -> Settings:
@@ -268,7 +268,7 @@ def _data_set_page(dag_id: str, query: dict[str, str], ref: RunRef | None) -> Re
         storage = _storage(uri, connection)
     except TracemillError as error:
         failures = [*errors, f"The API server cannot open {uri}. {error}"]
-        return Response(502, render_notice(airflow=AirflowFacts(failures=failures), live=False))
+        return Response(502, render_notice(airflow=AirflowFacts(failures=failures), live=False, way_back=True))
     return DataSetPages(storage, connection, pinned=pinned, errors=errors, warnings=dag.skipped_slots).respond(query)
 
 

@@ -33,7 +33,7 @@ def failed_gates(
     if total.pending and not total.rows:
         return [
             f"No prompt was finished before the run ended: {closed_because}. "
-            "Run again, which goes on with the replies that were begun."
+            "Run again with the same settings, which goes on with the replies that were begun."
         ]
     failures = list(_shares(gates, total))
     if len(sources) > 1:

@@ -56,11 +56,11 @@ def render_report(
     )
 
 
-def render_notice(notice: str = "", airflow: AirflowFacts | None = None, *, live: bool) -> str:
-    """Stands in for a page that can't be shown, or not yet."""
+def render_notice(notice: str = "", airflow: AirflowFacts | None = None, *, live: bool, way_back: bool = False) -> str:
+    """Stands in for a page that can't be shown, or not yet. `way_back` links to the data set's first page."""
     airflow = airflow or AirflowFacts()
     offered = buttons(None, airflow.allowed, airflow.edits)
-    return render("notice", live=live, notice=notice, airflow=airflow, buttons=offered)
+    return render("notice", live=live, notice=notice, airflow=airflow, buttons=offered, way_back=way_back)
 
 
 def _rows_address(status: RunStatus) -> dict[str, str]:

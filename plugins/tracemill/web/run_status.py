@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from tracemill.dataset.migrations.runs import read_projection
 from tracemill.dataset.runs import estimate
 from tracemill.dataset.runs.closing import closed, seconds_until_spent
 from tracemill.dataset.runs.figures import duration
@@ -128,10 +129,16 @@ class RunStatus:
         return self.validation.total.pending if self.validation else 0
 
     @property
+    def is_stopped_trial(self) -> bool:
+        """Its outcome tells that too, once `forget` has removed its other files."""
+        return bool(self.settings.trial and self.version and (self.pending or (self.outcome and self.outcome.note)))
+
+    @property
     def what_is_left(self) -> str:
         left = f"{counted(self.pending, 'prompt is', 'prompts are')} still to generate."
         overrides = self.settings.overrides
-        own = ", ".join(f"{name} {overrides[name][1]}" for name in (*SAMPLING, "refresh") if name in overrides)
+        deciding = [name for name in (*SAMPLING, "refresh") if name != "max_new_tokens"]  # any cap keeps the replies
+        own = ", ".join(f"{name} {overrides[name][1]}" for name in deciding if name in overrides)
         if self.plan and any(self.plan.held_back.values()):
             same = f", with {own}," if own else ""
             return f"{left} A run that generates all sources{same} goes on from here."
@@ -152,14 +159,15 @@ def read_run_status(
     if over is None:  # before the outcome is read, which a run writes before it lets go
         over = _is_over(run, settings, recipe)
     outcome = run.read("outcome.json", Outcome)
+    validation = run.read("validation.json", Validation)
     status = RunStatus(
         settings=settings,
         recipe=recipe,
         version=version,
         plan=run.read("plan.json", Plan),
-        validation=run.read("validation.json", Validation),
+        validation=validation,
         outcome=outcome,
-        projection=run.read("projection.json", Projection),
+        projection=read_projection(run, validation),
         sessions=run_sessions(run),
         closed=closed(run),
         over=over,
@@ -360,8 +368,6 @@ def _add_final_findings(status: RunStatus, run: RunFolder, validation: Validatio
     status.errors = validation.failures
     status.lengths = _histograms([validation.lengths])
     status.samples = _read_samples(run, [run.key("samples.json")])
-    if validation.total.pending:
-        status.projection = None  # one that an earlier release has made of a stopped trial
     if validation.spending and not status.settings.trial:  # whose few rows would hardly show beside its preflight
         status.kept_share = _share(validation.spending.published, validation.spending.total)
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from tests.support.pages import link_named, listed, page
 from tests.support.project import cli, not_in_ci, questions
 from tracemill.steps.finish import announcement
 from tracemill.steps.generate import generate
@@ -19,6 +20,7 @@ from tracemill.steps.pipeline import conclude
 from tracemill.steps.plan import plan
 from tracemill.steps.prepare import prepare
 from tracemill.steps.publish import publish
+from tracemill.steps.run import current_run
 from tracemill.steps.stage import stage
 from tracemill.steps.validate import validate
 
@@ -171,6 +173,14 @@ def test_new_bad_rows_are_counted_though_they_change_no_version(project, server)
     assert not project.run().note and not project.run().note
     said = cli("run", project.prompts([*questions(5), {"prompt": ""}]).path)
     assert said.rstrip().endswith("This run's differ: 6 read, 1 rejected.")
+    shown = page(project.storage, view="run", run=current_run(project.storage, None).id)
+    (rejected,) = listed(project.storage, **link_named(shown, "Rejected"))
+    assert rejected["row"] == "set: set.jsonl, line 6"
+
+
+def test_new_rows_beyond_a_limit_are_not_called_filtered(project):
+    project.set(sources=[{"path": "set.jsonl", "limit": 4}]).run()
+    assert project.prompts(questions(6)).run().note.endswith("This run's differ: 6 read, 2 not taken.")
 
 
 def test_news_of_a_version_is_offered_until_it_has_been_delivered(project):

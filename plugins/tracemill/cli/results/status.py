@@ -54,7 +54,7 @@ class Status(Result):
         say(f"{self.name}, {kind} {self.run}, started {self.started:%Y-%m-%d %H:%M} UTC", "bold")
         has_ended = now.phase in (Phase.FINISHED, Phase.STOPPED, Phase.FAILED)
         advice = " Run it again to go on from what is stored." if now.phase is Phase.STOPPED else ""
-        if self.trial and now.outcome and now.pending:
+        if now.outcome and now.is_stopped_trial:
             say(f"The trial was stopped early. {now.outcome.note}", "yellow")
         else:
             say(f"The {kind} {'has' if has_ended else 'is'} {self.phase}.{advice}")

@@ -118,7 +118,7 @@ def _old_copies(storage: Storage, apply: bool) -> Iterator[str]:
         return
     if count:
         verb = "were removed" if apply else "would be removed too"
-        yield f"The bucket keeps object versions. All {count:,} old ones below {storage.uri} {verb}."
+        yield f"The bucket keeps object versions. The old ones below {storage.uri} {verb}: {count:,}."
 
 
 def _account(amendment: Amendment, heir: str | None, apply: bool) -> str:

@@ -14,6 +14,7 @@ takedowns  both     prompts and examples without row marks        `forget` knows
            0.2      takedowns by a conversation's beginning       they cover whatever begins alike, as they did
 versions   both     a recipe without today's keys                 those keys get their defaults
            both     a count of duplicates, and no list of them    `verify` expects no list
+runs       both     a projection from a stopped trial             it is not shown
 replies    both     replies with a wrong prompt or a wrong fault  see that module
 
 Two things need no code. A JSON document gets the default of each field that it lacks, so every new field needs one. A

@@ -278,7 +278,7 @@ class Spending(msgspec.Struct, frozen=True):
             "left out for their score": self.low_score,
             "replaced or no longer selected": self.unused,
             "discarded": self.discarded,
-            "kept for the next run": self.unfinished,
+            "unfinished and kept": self.unfinished,
             "lost to interruptions": self.lost,
             "preflight": self.preflight,
         }

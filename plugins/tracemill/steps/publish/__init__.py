@@ -6,12 +6,12 @@ may first `shuffle` and then `write` each of the batches that `count_batches` ha
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from itertools import chain
 
 from tracemill.dataset.keys import version_content
-from tracemill.dataset.runs.results import Outcome, Plan, Validation
+from tracemill.dataset.runs.results import InputCounts, Outcome, Plan, Validation
 from tracemill.dataset.versions.kept_faults import kept_faults_of_run, store_kept_faults
 from tracemill.dataset.versions.manifest import LATEST, PUBLISHING, File, Latest, Manifest, version_name
 from tracemill.dataset.versions.reader import Version, read_version
@@ -219,14 +219,25 @@ def _if_whole(storage: Storage, name: str) -> Manifest | None:
 
 def _other_counts(plan: Plan, manifest: Manifest) -> str:
     """A note on input counts that differ from the version's. Rows that make no prompt cause no new version."""
-    now = {name: count for name, count in plan.totals.items() if name != "selected"}
-    other = [f"{count:,} {name}" for name, count in now.items() if count != getattr(manifest.counts, name)]
+    before = _input_totals([source.input for source in manifest.sources])
+    now = _input_totals(plan.sources.values())
+    other = [f"{count:,} {name}" for name, count in now.items() if count != before[name]]
     note = f"That version has the counts of its own run. This run's differ: {', '.join(other)}." if other else ""
     told = {source.name: source.input.shortfall for source in manifest.sources}
     for name, counts in plan.sources.items():
         if counts.shortfall and counts.shortfall != told.get(name):
             note += f" Source {name} has not met its target in tokens: {counts.shortfall}."
     return note.strip()
+
+
+def _input_totals(sources: Collection[InputCounts]) -> dict[str, int]:
+    return {
+        "read": sum(counts.read for counts in sources),
+        "duplicate": sum(counts.duplicate for counts in sources),
+        "filtered": sum(counts.filtered - counts.not_taken for counts in sources),
+        "not taken": sum(counts.not_taken for counts in sources),
+        "rejected": sum(counts.rejected for counts in sources),
+    }
 
 
 def _better(storage: Storage, old: Latest | None, new: Manifest) -> Latest:

@@ -23,6 +23,7 @@ from tracemill.errors import TracemillError
 from tracemill.storage.tables import values
 from tracemill.web.rows.files import LOW_SCORE_REASON, LeftOutFile, RowContent, RowFile, staged_column, with_columns
 from tracemill.web.rows.filters import Filter
+from tracemill.wording import counted
 
 _FACTS = ("finish_reason", "prompt_tokens", "reasoning_tokens", "reference", "metadata", "origin")
 _BATCH_ROWS = 16  # few, since a row may hold 100,000 ids
@@ -81,8 +82,13 @@ class VersionRows:
                 "version, run its recipe again, which needs no new reply."
             )
         may_be_rejected = manifest.counts.rejected and wanted.kind in (None, "rejected")
-        if wanted.text and may_be_rejected and self._staged_column(0, "row") is None:
-            found.append("The text of this version's rejected rows is not stored, so it was not searched.")
+        if wanted.text and may_be_rejected:
+            marks = [self._staged_column(number, "row") for number in range(len(self._staged_parts))]
+            if not marks or None in marks:
+                found.append("The text of this version's rejected rows is not stored, so it was not searched.")
+            elif unread := sum(part.count(None) for part in marks if part):
+                rows = counted(unread, "rejected row")
+                found.append(f"The text of {rows} was not searched: it could not be parsed, or is too long.")
         return found
 
     @cached_property
