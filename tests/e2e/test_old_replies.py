@@ -129,6 +129,13 @@ def with_texts(folder, model, server, uri):
     project = Project(folder / "texts", model).prompts(PROMPTS).prompts(rows, "old.jsonl")
     project.set(server=server, sampling=SAMPLING | {"max_new_tokens": TOKENS}, output={"uri": uri})
     project.set(validate={"max_truncated": 1, "checks": {"truncated": "keep"}})
+    untold = project.prompts([row | {"finish_reason": None} for row in rows], "untold.jsonl").folder / "untold.jsonl"
+    project.set(sampling={"max_new_tokens": 2 * TOKENS})
+    found = import_replies(project.recipe, [untold], sampling="recipe", retokenize=True).cut
+    cut = sum(row["finish_reason"] == "length" for row in rows)
+    print(f"{cut} were cut, and {found} count as cut without a finish_reason")
+    assert 0 < cut <= found < len(rows)
+    project.set(sampling={"max_new_tokens": TOKENS})
     account = import_replies(
         project.recipe, [project.folder / "old.jsonl"], sampling="recipe", retokenize=True, apply=True
     )

@@ -47,7 +47,7 @@ def import_(
     for count, what in (
         (account.imported, "imported with their exact ids"),
         (account.retokenized, "retokenized from text"),
-        (account.cut, "cut, for the next run to continue"),
+        (account.cut, "that are or may be cut, for the next run to continue"),
     ):
         if count:
             say(f"  {count:,} {what}")

@@ -350,6 +350,37 @@ def test_text_is_rebuilt_wherever_its_thought_sits_and_left_if_that_is_gone(proj
     assert outputs == [ids("Q")["output_ids"]] * 5
 
 
+def test_the_longest_texts_of_each_file_get_no_stop_token_unless_their_rows_say_that_they_ended(project):
+    def row(number, words, **told):
+        return {"messages": conversation(f"Question {number}", REPLY + numbers(words))} | told
+
+    def numbers(count):
+        return "".join(f" {number % 9}{number % 7}" for number in range(count))
+
+    files = {
+        "a.jsonl": [row(0, 60), row(1, 59), row(2, 40), row(3, 60, finish_reason="stop")],
+        "b.jsonl": [row(4, 40), row(5, 20)],
+        "c.jsonl": [row(6, 1)],
+        "d.jsonl": [row(7, 40), row(8, 60, finish_reason="stop")],
+        "again.jsonl": [row(0, 60, finish_reason="stop")],
+    }
+    for name, rows in files.items():
+        project.prompts(rows, name)
+    project.prompts(questions(9)).set(sampling={"samples": 2})
+    paths = [project.folder / name for name in files]
+    account = import_replies(project.recipe, paths, sampling="recipe", retokenize=True, apply=True)
+    assert (account.taken, account.cut, reasons(account)) == (9, 3, "the same reply is stored already")
+    (file,) = journal.compact(project.storage)
+    traces = journal.read_traces(project.storage, file).values()
+    cut = [trace.messages[-1].content for trace in traces if trace.generation.finish_reason == "length"]
+    assert sorted(cut) == ["Question 0", "Question 1", "Question 4"]
+
+
+def test_half_of_a_character_in_an_earlier_turn_leaves_the_row(project):
+    turns = conversation("Question 0", "\ud800", "And then?", REPLY)
+    assert "half of a character" in reasons(take(project, [{"messages": turns}], retokenize=True))
+
+
 def test_a_reply_is_never_matched_by_its_rows_number(project):
     assert take(project, [{"id": 1, "content": REPLY}], retokenize=True).taken == 0
 

@@ -165,7 +165,7 @@ class Matcher:
                 raise BadRow("its request has asked the chat template for another mode than the recipe's prompt has")
         output = reply.output
         if isinstance(output, ReplyText):
-            output = self._rebuilder(prompt.mode).ids(output, turn.ids, reply.is_cut)
+            output = self._rebuilder(prompt.mode).ids(output, turn.ids, bool(reply.is_cut))
             if reply.counted and reply.counted - len(output) > _LOST_SHARE * reply.counted + _LOST_TOKENS:
                 raise BadRow("its text is shorter than what the server has counted, so a part of it is gone")
         stops = np.flatnonzero(np.isin(output, model.stop_ids))
@@ -175,12 +175,11 @@ class Matcher:
         if not is_whole and has_penalties(model.sampling):
             raise BadRow("it is cut, and a reply with penalties can't be continued")
 
-        # The same reply has the same id in any import, so that it is never stored twice.
+        # The same reply has the same id in any import, with or without its stop token, so it is never stored twice.
         origin: Origin = "retokenized" if reply.is_retokenized else "imported"
         drawn = settings_key(model, {}, sampling.seed, settings.epoch)
-        content = digest(
-            drawn, mark_of_ids(turn.ids), hashlib.sha256(output.tobytes()).hexdigest(), reply.equals_before
-        )
+        said = hashlib.sha256((output[:-1] if is_whole else output).tobytes()).hexdigest()
+        content = digest(drawn, mark_of_ids(turn.ids), said, reply.equals_before)
         before = np.concatenate([turn.parent.prompt_ids, turn.parent.output_ids]) if turn.parent else None
         record = Generation(
             id=content[:16] + digest(content, origin)[:16],

@@ -17,20 +17,24 @@ from tracemill.sources.shapes.found import Call
 _TABLES = """
     PRAGMA journal_mode = OFF;
     PRAGMA synchronous = OFF;
-    CREATE TABLE fates (number INTEGER PRIMARY KEY, place, mark, reason);
+    CREATE TABLE fates (number INTEGER PRIMARY KEY, place, mark, reason, tokens);
     CREATE INDEX by_mark ON fates (mark);
     CREATE TABLE replies (number INTEGER PRIMARY KEY, reply);
     CREATE TABLE records (content UNIQUE, key, settings_key, trace);
     CREATE INDEX by_key ON records (key);
 """
 _SHOWN_CHARS = 600
+# Texts that were cut at one limit differ by less than this share and this many tokens, once tokenized again.
+_SAME_SHARE, _SAME_TOKENS = 0.02, 8
+_LOWEST_LIMIT = 64
 
 
 class OldReply(NamedTuple):
     output: Ids | ReplyText
     prompt: Ids | None = None  # of an output that is ids
     is_retokenized: bool = True
-    is_cut: bool = False  # by its row's word, which counts only for text
+    is_cut: bool | None = None  # of a text; None if nothing shows how it has ended
+    tokens: int = 0  # of a text, without the markers around its thought
     counted: int | None = None  # its tokens, as the server has counted them
     sampling: dict[str, Any] = {}  # as far as its row tells
     equals_before: int = 0  # earlier draws in its file that have come out the same
@@ -50,15 +54,29 @@ class Pile:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._run = database.execute
         self._unmatched: set[str] = set()  # the reasons that stand until a prompt is found
+        self._files_end = 0  # the last number of the files that have ended
 
     def add(self, place: str, mark: str, reply: OldReply, until_matched: str) -> None:
         """`mark` stands for its prompt. `until_matched` is why the reply is left if no prompt has that mark."""
-        number = self._run("INSERT INTO fates VALUES (NULL, ?, ?, ?)", (place, mark, until_matched)).lastrowid
+        fate = (place, mark, until_matched, reply.tokens)
+        number = self._run("INSERT INTO fates VALUES (NULL, ?, ?, ?, ?)", fate).lastrowid
         self._run("INSERT INTO replies VALUES (?, ?)", (number, pickle.dumps(reply)))
         self._unmatched.add(until_matched)
 
     def add_unusable(self, place: str, reason: str) -> None:
-        self._run("INSERT INTO fates VALUES (NULL, ?, NULL, ?)", (place, _storable(reason)))
+        self._run("INSERT INTO fates VALUES (NULL, ?, NULL, ?, 0)", (place, _storable(reason)))
+
+    def end_file(self) -> None:
+        """The old tool's limit may have cut the file's longest texts, so they count as cut unless their rows tell."""
+        of_the_file = "FROM fates WHERE number > ?"
+        longest, last = self._run(f"SELECT MAX(tokens), MAX(number) {of_the_file}", (self._files_end,)).fetchone()
+        if longest >= _LOWEST_LIMIT:
+            least = longest * (1 - _SAME_SHARE) - _SAME_TOKENS
+            for (number,) in self._run(f"SELECT number {of_the_file} AND tokens >= ?", (self._files_end, least)):
+                if (reply := self.reply(number)).is_cut is None:
+                    cut = pickle.dumps(reply._replace(is_cut=True))
+                    self._run("UPDATE replies SET reply = ? WHERE number = ?", (cut, number))
+        self._files_end = last
 
     def waiting(self, marks: Sequence[str]) -> list[int]:
         """The numbers of the replies that have one of these marks and are not taken. Those of the first mark lead."""

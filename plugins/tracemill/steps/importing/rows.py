@@ -102,6 +102,7 @@ class RowReader:
                 f"{path} holds no replies. Expected `prompt_ids` with `output_ids`, `input_ids` with `loss_mask`, "
                 "SGLang's request log, or replies as text, in `content` or at the end of `messages`."
             )
+        pile.end_file()
 
     def _replies(self, row: Row) -> Iterator[tuple[str, OldReply, str]]:
         """Each with its mark, and with why it is left if no prompt has that mark."""
@@ -144,11 +145,14 @@ class RowReader:
             raise BadRow(f"it has ended with {str(ending)[:40]!r}")
         if ending != "length":
             self._require_its_own_end(values, fields)
-        (text.content + text.reasoning).encode()  # raises on half of a character
         sampling = sampling_in(values)
         counted = fields.get("completion_tokens")
         last = OldReply(
-            text, is_cut=ending == "length", counted=counted if isinstance(counted, int) else None, sampling=sampling
+            text,
+            is_cut=ending == "length" if ending else None,
+            tokens=self._tokens_in(text),
+            counted=counted if isinstance(counted, int) else None,
+            sampling=sampling,
         )
         if not self._shapes.has_a_prompt(values):
             row_id = self._shapes.row_id(values)
@@ -168,8 +172,13 @@ class RowReader:
             if message.role == "assistant" and not found.call.is_request:
                 earlier = ReplyText(message.content, message.reasoning_content or "", False, bool(message.tool_calls))
                 mark = mark_of_messages(self._chat, asked[:at], found.tools)
-                yield mark, OldReply(earlier, sampling=sampling), _OTHER_MESSAGES
+                yield mark, OldReply(earlier, tokens=self._tokens_in(earlier), sampling=sampling), _OTHER_MESSAGES
         yield mark_of_messages(self._chat, asked, found.tools), last._replace(call=found.call), _OTHER_MESSAGES
+
+    def _tokens_in(self, text: ReplyText) -> int:
+        whole = text.reasoning + text.content
+        whole.encode()  # raises on half of a character
+        return len(self._chat.encode(whole))
 
     def _require_its_own_end(self, values: dict[str, Any], fields: dict[str, Any]) -> None:
         """A text gets a stop token, which the model never wrote if the server ended it at a stop string."""
