@@ -180,6 +180,11 @@ def copied(page, tab):
     return page.evaluate("navigator.clipboard.readText()")
 
 
+def reloaded(page, part):
+    page.reload()
+    return part.inner_text()
+
+
 @pytest.mark.lengthy
 def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     run = DagRun(airflow, "steered", "[gated]", trigger=False)
@@ -214,8 +219,9 @@ def test_an_outage_a_stop_and_the_rows_on_s3(airflow, page, s3, serve):
     expect(tab.locator("#servers")).to_contain_text("8 in flight")
     shoot(page, "running")
     tab.get_by_role("link", name="Browse the rows").click()
+    expect(tab.locator("#rows")).to_be_visible()
     # A reply is counted a moment before it reaches S3.
-    wait_for(lambda: "Rows 1 to 50 of 60" in tab.locator("#rows").inner_text() or not page.reload())
+    wait_for(lambda: "Rows 1 to 50 of 60" in reloaded(page, tab.locator("#rows")))
     tab.get_by_role("link", name=re.compile("^run ")).click()
 
     server.stop()
