@@ -134,7 +134,7 @@ def with_texts(folder, model, server, uri):
     found = import_replies(project.recipe, [untold], sampling="recipe", retokenize=True).cut
     cut = sum(row["finish_reason"] == "length" for row in rows)
     print(f"{cut} were cut, and {found} count as cut without a finish_reason")
-    assert 0 < cut <= found < len(rows)
+    assert 0 < cut <= found <= cut + 3  # a reply may also have ended just before the limit
     project.set(sampling={"max_new_tokens": TOKENS})
     account = import_replies(
         project.recipe, [project.folder / "old.jsonl"], sampling="recipe", retokenize=True, apply=True
