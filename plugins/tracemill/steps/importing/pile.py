@@ -34,7 +34,7 @@ class OldReply(NamedTuple):
     prompt: Ids | None = None  # of an output that is ids
     is_retokenized: bool = True
     is_cut: bool | None = None  # of a text; None if nothing shows how it has ended
-    tokens: int = 0  # of a text, without the markers around its thought
+    tokens: int = 0  # of a text as its row has it
     counted: int | None = None  # its tokens, as the server has counted them
     sampling: dict[str, Any] = {}  # as far as its row tells
     equals_before: int = 0  # earlier draws in its file that have come out the same
